@@ -17,6 +17,10 @@ class InputError(ConfiguratorError, ValueError):
     exit_code = 2
 
 
+class UnknownNameError(InputError):
+    """A name is none of those that there are to choose from."""
+
+
 class NoPlanError(ConfiguratorError):
     """The request is well formed, but nothing is legal or nothing fits."""
 
@@ -50,7 +54,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def match_name(key: str, name: str, known: Iterable[str]) -> str:
-    """The known name that `name` spells, whatever its case and separators."""
+    """Return the known name that `name` spells, whatever its case and separators."""
 
     def folded(text: str) -> str:
         return "".join(letter for letter in text.lower() if letter not in "-_. ")
@@ -59,4 +63,4 @@ def match_name(key: str, name: str, known: Iterable[str]) -> str:
     for candidate in names:
         if folded(candidate) == folded(name):
             return candidate
-    raise InputError(f"{key}={shown(name)} is not known. {suggestion(name, names)}")
+    raise UnknownNameError(f"{key}={shown(name)} is not known. {suggestion(name, names)}")

@@ -25,6 +25,10 @@ class FieldError(InputError):
     """One field is wrong. The message starts with the field's name, so a path can go before it."""
 
 
+class MissingFieldError(FieldError):
+    """A mapping lacks a field."""
+
+
 @dataclass(frozen=True)
 class Range:
     low: float
@@ -162,7 +166,7 @@ def from_mapping(cls: type[T], values: Any, path: str = "") -> T:
     if missing:
         more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
         verb = "is" if len(missing) == 1 else "are"
-        raise FieldError(f"{', '.join(missing[:4])}{more} {verb} missing.")
+        raise MissingFieldError(f"{', '.join(missing[:4])}{more} {verb} missing.")
     sections = {  # built here, so that their errors give whole paths
         name: checked(prefix + name, values[name], expected)
         for name, expected in names.items()
@@ -171,7 +175,14 @@ def from_mapping(cls: type[T], values: Any, path: str = "") -> T:
     try:
         return cls(**{**values, **sections})
     except FieldError as error:
-        raise FieldError(f"{prefix}{error}") from None
+        raise type(error)(f"{prefix}{error}") from None
+
+
+def value_at(instance: Any, key: str) -> Any:
+    """Return the field at a dotted key, or None if it is in a section that is absent."""
+    for name in key.split("."):
+        instance = instance and getattr(instance, name)
+    return instance
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """BERT with its pretraining heads: a million steps of 256 sequences, as in its paper."""
 
 from configurator.recipes.bands import BERT_BANDS
-from configurator.recipes.family import TINY_MODEL, TINY_TRAINING, Family, Row
+from configurator.recipes.family import TINY_MODEL, TINY_TRAINING, Family, Size
 from configurator.recipes.gpt3 import BIASES
 from configurator.recipes.schema import Optimizer, Schedule
 
@@ -35,9 +35,9 @@ FAMILY = Family(
         "tokenizer": "google-bert/bert-base-uncased",
     },
     rows={
-        "bert_tiny": Row(4, 64, 4, 4, 256, 1e-3, TINY_MODEL, TINY_TRAINING),
-        "bert_110m": Row(12, 768, 12, 12, 3072, 2e-4),
-        "bert_340m": Row(24, 1024, 16, 16, 4096, 2e-4),
+        "bert_tiny": Size(4, 64, 4, 4, 256, 1e-3, TINY_MODEL, TINY_TRAINING),
+        "bert_110m": Size(12, 768, 12, 12, 3072, 2e-4),
+        "bert_340m": Size(24, 1024, 16, 16, 4096, 2e-4),
     },
     template="bert_110m",
     published_sizes={0.11: "bert_110m", 0.34: "bert_340m"},

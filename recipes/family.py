@@ -29,7 +29,7 @@ class Preset(NamedTuple):
     training: Training
 
 
-class Row(NamedTuple):
+class Size(NamedTuple):
     """One size. `model` and `training` hold what else differs from the family's template."""
 
     layers: int
@@ -47,7 +47,7 @@ class Family:
     name: str
     block: Mapping[str, Any]  # Model fields that every row starts from
     training: Mapping[str, Any]  # Training fields that every row starts from
-    rows: Mapping[str, Row]
+    rows: Mapping[str, Size]
     template: str  # the preset that other sizes are scaled from, and the default
     published_sizes: Mapping[float, str] = field(default_factory=dict)
     bands: tuple[Band, ...] = DECODER_BANDS

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from configurator.recipes.family import TRILLION, Family, Row
+from configurator.recipes.family import TRILLION, Family, Size
 
 
 def _second(head_dim: int, score_divisor_squared: int) -> dict[str, Any]:
@@ -38,11 +38,11 @@ FAMILY = Family(
     },
     training={"seq": 8192, "gbs": 512, "tokens": 6 * TRILLION, "tokenizer": "google/gemma-7b"},
     rows={
-        "gemma_2b": Row(18, 2048, 8, 1, 16384, 3e-4, {}, _run(3)),
-        "gemma_7b": Row(28, 3072, 16, 16, 24576, 3e-4),
-        "gemma2_2b": Row(26, 2304, 8, 4, 9216, 3e-4, _second(256, 256), _run(2)),
-        "gemma2_9b": Row(42, 3584, 16, 8, 14336, 3e-4, _second(256, 256), _run(8)),
-        "gemma2_27b": Row(46, 4608, 32, 16, 36864, 1.5e-4, _second(128, 144), _run(13)),
+        "gemma_2b": Size(18, 2048, 8, 1, 16384, 3e-4, {}, _run(3)),
+        "gemma_7b": Size(28, 3072, 16, 16, 24576, 3e-4),
+        "gemma2_2b": Size(26, 2304, 8, 4, 9216, 3e-4, _second(256, 256), _run(2)),
+        "gemma2_9b": Size(42, 3584, 16, 8, 14336, 3e-4, _second(256, 256), _run(8)),
+        "gemma2_27b": Size(46, 4608, 32, 16, 36864, 1.5e-4, _second(128, 144), _run(13)),
     },
     template="gemma_7b",
 )

@@ -1,6 +1,7 @@
-"""The cards that ship in conf/gpu, as clusters."""
+"""The GPUs that ship in conf/gpu, and a cluster's defaults."""
 
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,13 @@ import yaml
 
 from configurator import conf
 from configurator.errors import match_name
-from configurator.fields import from_mapping
+from configurator.fields import from_mapping, merged
 from configurator.recipes import machine
-from configurator.recipes.schema import Cluster, Recipe
+from configurator.recipes.schema import MAX_GPUS_PER_NODE, Cluster
 
 CONF_FOLDER = Path(conf.__file__).parent
 DEFAULT_GPU = "h100"
-# A card's file also gives the node and the network that it usually comes with.
+# A GPU's file also gives the node and the network that it usually comes with.
 _CLUSTER_KEYS = ("gpus_per_node", "internode_gbps_per_gpu")
 _GPU_ALIASES = {
     "a100": "a100-80gb",
@@ -34,34 +35,42 @@ def gpu_name(spelling: str) -> str:
     return _GPU_ALIASES.get(name, name)
 
 
-def as_cluster_fields(card_file: dict[str, Any]) -> dict[str, Any]:
-    """The contents of a card's file, arranged as the fields of a `Cluster`."""
-    cluster = {key: card_file[key] for key in _CLUSTER_KEYS if key in card_file}
-    return {**cluster, "gpu": {k: v for k, v in card_file.items() if k not in cluster}}
+def as_cluster_fields(gpu_file: dict[str, Any]) -> dict[str, Any]:
+    """Arrange the contents of a GPU's file as the fields of a `Cluster`."""
+    cluster = {key: gpu_file[key] for key in _CLUSTER_KEYS if key in gpu_file}
+    return {**cluster, "gpu": {k: v for k, v in gpu_file.items() if k not in cluster}}
 
 
 @functools.cache
-def _card_file(gpu: str) -> dict[str, Any]:
+def _gpu_file(gpu: str) -> dict[str, Any]:
     name = gpu_name(gpu)
     text = (CONF_FOLDER / "gpu" / f"{name}.yaml").read_text(encoding="utf-8")
     return {"name": name, **yaml.safe_load(text)}
 
 
-def shipped_card(gpu: str) -> dict[str, Any]:
-    card = as_cluster_fields(_card_file(gpu))
-    if card["gpu"]["generation"] == "cpu":
-        card["gpu"]["memory_gib"] = machine.memory_gib()
-    return card
+def shipped_gpu(gpu: str) -> dict[str, Any]:
+    fields = as_cluster_fields(_gpu_file(gpu))
+    if fields["gpu"]["generation"] == "cpu":
+        fields["gpu"]["memory_gib"] = machine.memory_gib()
+    return fields
 
 
-def cluster_fields(recipe: Recipe | None) -> dict[str, Any]:
-    """What keys are laid over: a recipe's cluster, or else the default card in its usual node."""
-    if recipe is None:
-        return shipped_card(DEFAULT_GPU)
-    return {**vars(recipe.cluster), "gpu": vars(recipe.cluster.gpu)}
+def cluster_with(changes: Mapping[str, Any], base: Cluster | None = None) -> Cluster:
+    """Lay `changes` over a cluster, and decide all that neither says.
+
+    The default is one node of the default GPU. A CPU has no usual node: it gets one rank, and its
+    ranks share one machine unless they were spread over several before.
+    """
+    start = {**vars(base), "gpu": vars(base.gpu)} if base else shipped_gpu(DEFAULT_GPU)
+    values = merged(start, changes)
+    if values["gpu"]["generation"] == "cpu":
+        on_cpu = base if base and base.gpu.is_cpu else None
+        ranks = values["gpus"] = changes.get("gpus", on_cpu.gpus if on_cpu else 1)
+        if "gpus_per_node" not in changes and not (on_cpu and on_cpu.nodes > 1):
+            values["gpus_per_node"] = min(max(ranks, 1), MAX_GPUS_PER_NODE)
+    return from_mapping(Cluster, {"gpus": values["gpus_per_node"], **values}, "cluster")
 
 
 def cluster_of(gpu: str, **changes: Any) -> Cluster:
-    """A cluster of a shipped card: one usual node, unless `changes` say otherwise."""
-    card = {"gpus_per_node": changes.get("gpus", 1), **shipped_card(gpu)}  # a CPU has no usual node
-    return from_mapping(Cluster, {"gpus": card["gpus_per_node"], **card, **changes})
+    """Return a cluster of a shipped GPU: one usual node, unless `changes` say otherwise."""
+    return cluster_with(shipped_gpu(gpu) | changes)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from configurator.recipes.family import TINY_MODEL, TINY_TRAINING, TRILLION, Family, Row
+from configurator.recipes.family import TINY_MODEL, TINY_TRAINING, TRILLION, Family, Size
 from configurator.recipes.schema import RopeScaling
 
 BLOCK = {"tied": False, "activation": "silu", "gated": True, "norm": "rmsnorm", "position": "rope"}
@@ -35,17 +35,17 @@ FAMILY = Family(
         "tokenizer": "meta-llama/Meta-Llama-3-8B",
     },
     rows={
-        "llama_tiny": Row(4, 64, 4, 2, 192, 1e-3, TINY_MODEL, TINY_TRAINING),
-        "llama2_7b": Row(32, 4096, 32, 32, 11008, 3e-4, _V2, _V2_RUN),
-        "llama2_13b": Row(40, 5120, 40, 40, 13824, 3e-4, _V2, _V2_RUN),
-        "llama2_70b": Row(80, 8192, 64, 8, 28672, 1.5e-4, _V2, _V2_RUN),
-        "llama3_8b": Row(32, 4096, 32, 8, 14336, 3e-4),
-        "llama3_70b": Row(80, 8192, 64, 8, 28672, 1.5e-4),
-        "llama31_8b": Row(32, 4096, 32, 8, 14336, 3e-4, _V31),
-        "llama31_70b": Row(80, 8192, 64, 8, 28672, 1.5e-4, _V31),
-        "llama31_405b": Row(126, 16384, 128, 8, 53248, 8e-5, _V31, _LARGEST_RUN),
-        "llama32_1b": Row(16, 2048, 32, 8, 8192, 3e-4, _V32, _V32_RUN),
-        "llama32_3b": Row(28, 3072, 24, 8, 8192, 3e-4, _V32, _V32_RUN),
+        "llama_tiny": Size(4, 64, 4, 2, 192, 1e-3, TINY_MODEL, TINY_TRAINING),
+        "llama2_7b": Size(32, 4096, 32, 32, 11008, 3e-4, _V2, _V2_RUN),
+        "llama2_13b": Size(40, 5120, 40, 40, 13824, 3e-4, _V2, _V2_RUN),
+        "llama2_70b": Size(80, 8192, 64, 8, 28672, 1.5e-4, _V2, _V2_RUN),
+        "llama3_8b": Size(32, 4096, 32, 8, 14336, 3e-4),
+        "llama3_70b": Size(80, 8192, 64, 8, 28672, 1.5e-4),
+        "llama31_8b": Size(32, 4096, 32, 8, 14336, 3e-4, _V31),
+        "llama31_70b": Size(80, 8192, 64, 8, 28672, 1.5e-4, _V31),
+        "llama31_405b": Size(126, 16384, 128, 8, 53248, 8e-5, _V31, _LARGEST_RUN),
+        "llama32_1b": Size(16, 2048, 32, 8, 8192, 3e-4, _V32, _V32_RUN),
+        "llama32_3b": Size(28, 3072, 24, 8, 8192, 3e-4, _V32, _V32_RUN),
     },
     template="llama3_8b",
     published_sizes={

@@ -1,6 +1,6 @@
 """Mistral. Its training settings are not published; these are Llama's."""
 
-from configurator.recipes.family import TRILLION, Family, Row
+from configurator.recipes.family import TRILLION, Family, Size
 from configurator.recipes.llama import BLOCK
 
 FAMILY = Family(
@@ -12,7 +12,7 @@ FAMILY = Family(
         "tokens": 2 * TRILLION,
         "tokenizer": "mistralai/Mistral-7B-v0.1",
     },
-    rows={"mistral_7b": Row(32, 4096, 32, 8, 14336, 3e-4)},
+    rows={"mistral_7b": Size(32, 4096, 32, 8, 14336, 3e-4)},
     template="mistral_7b",
     published_sizes={7: "mistral_7b"},
 )

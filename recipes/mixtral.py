@@ -1,6 +1,6 @@
 """Mixtral. Its training settings are not published; these are Llama 2's."""
 
-from configurator.recipes.family import TINY_MODEL, TINY_TRAINING, TRILLION, Family, Row
+from configurator.recipes.family import TINY_MODEL, TINY_TRAINING, TRILLION, Family, Size
 from configurator.recipes.llama import BLOCK
 
 FAMILY = Family(
@@ -20,9 +20,9 @@ FAMILY = Family(
         "tokenizer": "mistralai/Mixtral-8x7B-v0.1",
     },
     rows={
-        "mixtral_tiny": Row(4, 64, 4, 2, 128, 1e-3, {**TINY_MODEL, "experts": 4}, TINY_TRAINING),
-        "mixtral_8x7b": Row(32, 4096, 32, 8, 14336, 3e-4),
-        "mixtral_8x22b": Row(56, 6144, 48, 8, 16384, 1.5e-4, {"max_positions": 65536}),
+        "mixtral_tiny": Size(4, 64, 4, 2, 128, 1e-3, {**TINY_MODEL, "experts": 4}, TINY_TRAINING),
+        "mixtral_8x7b": Size(32, 4096, 32, 8, 14336, 3e-4),
+        "mixtral_8x22b": Size(56, 6144, 48, 8, 16384, 1.5e-4, {"max_positions": 65536}),
     },
     template="mixtral_8x7b",
     published_sizes={47: "mixtral_8x7b", 141: "mixtral_8x22b"},

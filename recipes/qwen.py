@@ -5,7 +5,7 @@ Batches and learning rates are not published; these are Llama 2's.
 
 from dataclasses import replace
 
-from configurator.recipes.family import TRILLION, Family, Row
+from configurator.recipes.family import TRILLION, Family, Size
 from configurator.recipes.llama import BLOCK
 
 _V25 = {"qk_norm": False, "qkv_bias": True, "vocab": 152064, "max_positions": 131072}
@@ -29,23 +29,23 @@ FAMILY = Family(
     },
     training={"seq": 4096, "gbs": 1024, "tokens": 36 * TRILLION, "tokenizer": "Qwen/Qwen3-8B"},
     rows={
-        "qwen25_0p5b": Row(24, 896, 14, 2, 4864, 3e-4, {**_V25_SHORT, "head_dim": 64}, _V25_RUN),
-        "qwen25_1p5b": Row(28, 1536, 12, 2, 8960, 3e-4, _V25_SMALL, _V25_RUN),
-        "qwen25_3b": Row(36, 2048, 16, 2, 11008, 3e-4, _V25_SHORT, _V25_RUN),
-        "qwen25_7b": Row(28, 3584, 28, 4, 18944, 3e-4, _V25, _V25_RUN),
-        "qwen25_14b": Row(48, 5120, 40, 8, 13824, 3e-4, _V25, _V25_RUN),
-        "qwen25_32b": Row(64, 5120, 40, 8, 27648, 1.5e-4, _V25, _V25_RUN),
-        "qwen25_72b": Row(80, 8192, 64, 8, 29568, 1.5e-4, _V25, _V25_RUN),
-        "qwen3_0p6b": Row(28, 1024, 16, 8, 3072, 3e-4, _TIED),
-        "qwen3_1p7b": Row(28, 2048, 16, 8, 6144, 3e-4, _TIED),
-        "qwen3_4b": Row(36, 2560, 32, 8, 9728, 3e-4, _TIED),
-        "qwen3_8b": Row(36, 4096, 32, 8, 12288, 3e-4),
-        "qwen3_14b": Row(40, 5120, 40, 8, 17408, 3e-4),
-        "qwen3_32b": Row(64, 5120, 64, 8, 25600, 1.5e-4),
-        "qwen3_30b_a3b": Row(
+        "qwen25_0p5b": Size(24, 896, 14, 2, 4864, 3e-4, {**_V25_SHORT, "head_dim": 64}, _V25_RUN),
+        "qwen25_1p5b": Size(28, 1536, 12, 2, 8960, 3e-4, _V25_SMALL, _V25_RUN),
+        "qwen25_3b": Size(36, 2048, 16, 2, 11008, 3e-4, _V25_SHORT, _V25_RUN),
+        "qwen25_7b": Size(28, 3584, 28, 4, 18944, 3e-4, _V25, _V25_RUN),
+        "qwen25_14b": Size(48, 5120, 40, 8, 13824, 3e-4, _V25, _V25_RUN),
+        "qwen25_32b": Size(64, 5120, 40, 8, 27648, 1.5e-4, _V25, _V25_RUN),
+        "qwen25_72b": Size(80, 8192, 64, 8, 29568, 1.5e-4, _V25, _V25_RUN),
+        "qwen3_0p6b": Size(28, 1024, 16, 8, 3072, 3e-4, _TIED),
+        "qwen3_1p7b": Size(28, 2048, 16, 8, 6144, 3e-4, _TIED),
+        "qwen3_4b": Size(36, 2560, 32, 8, 9728, 3e-4, _TIED),
+        "qwen3_8b": Size(36, 4096, 32, 8, 12288, 3e-4),
+        "qwen3_14b": Size(40, 5120, 40, 8, 17408, 3e-4),
+        "qwen3_32b": Size(64, 5120, 64, 8, 25600, 1.5e-4),
+        "qwen3_30b_a3b": Size(
             48, 2048, 32, 4, 6144, 3e-4, {**_EXPERTS, "expert_ffn": 768}, _EXPERT_RUN
         ),
-        "qwen3_235b_a22b": Row(
+        "qwen3_235b_a22b": Size(
             94, 4096, 64, 4, 12288, 1.5e-4, {**_EXPERTS, "expert_ffn": 1536}, _EXPERT_RUN
         ),
     },

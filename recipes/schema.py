@@ -9,7 +9,8 @@ from configurator.fields import Checked, FieldError, OneOf, Printable, Range, ra
 from configurator.recipes.durations import duration_seconds
 from configurator.secrets import is_secret_variable
 
-MEGATRON_VERSION = "0.16.1"  # whose rules a legal recipe meets
+# The latest of each series that we test against. It stands for its whole series.
+MEGATRON_RELEASES = ("0.16.1", "0.17.1", "0.18.2", "0.19.2", "0.20.1", "0.21.0")
 
 MAX_GPUS = 2**20
 MAX_GPUS_PER_NODE = 1024
@@ -46,6 +47,11 @@ class RopeScaling(Checked):
     kind: Annotated[str, OneOf("llama3", "linear", "dynamic", "yarn", "longrope")]
     factor: Positive
     original_positions: Length | None = None
+    # Of YaRN, as transformers names them.
+    beta_fast: Positive = rarely_set(32.0)
+    beta_slow: Positive = rarely_set(1.0)
+    truncate: bool = rarely_set(True)
+    attention_factor: Positive | None = rarely_set(None)  # None: 0.1 ln(factor) + 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -338,11 +344,43 @@ class Layout(Checked):
 # OmegaConf reads annotations and takes no tuple within a tuple. The field keeps its own type.
 Layout.__annotations__["chunk_layers"] = list[list[int]] | None
 
+
+@dataclass(frozen=True, kw_only=True)
+class Kernels(Checked):
+    """None stands for the usual choice. `kernels.kernels_of` gives what a job runs."""
+
+    attention: Annotated[str, OneOf("fused", "flash", "unfused")] | None = rarely_set(None)
+    context_exchange: Annotated[str, OneOf("ring", "all_to_all")] | None = rarely_set(None)
+    fused_activation: bool | None = rarely_set(None)
+    fused_bias_dropout: bool | None = rarely_set(None)
+    fused_rope: bool | None = rarely_set(None)
+    loss: Annotated[str, OneOf("plain")] | None = rarely_set(None)
+    dispatcher: Annotated[str, OneOf("alltoall")] | None = rarely_set(None)
+    grouped_gemm: bool | None = rarely_set(None)
+    fused_permute: bool | None = rarely_set(None)
+    fp8_recipe: Annotated[str, OneOf("tensorwise")] | None = rarely_set(None)
+    tp_overlap: bool | None = rarely_set(None)  # in the layouts that allow it
+    dp_overlap: bool | None = rarely_set(None)
+
+
+def release_named(version: object) -> str:
+    """Return the release that stands for a version, given as 0.18 or as 0.18.0."""
+    text = f"{version:.2f}" if version == 0.2 else str(version)  # YAML reads 0.20 as a number
+    for release in MEGATRON_RELEASES:
+        if re.fullmatch(rf"{re.escape(release.rpartition('.')[0])}(\.[0-9]+)?", text):
+            return release
+    choices = ", ".join(release.rpartition(".")[0] for release in MEGATRON_RELEASES)
+    raise FieldError(
+        f"megatron={shown(version)} is not a supported release. Choose from {choices}."
+    )
+
+
 _ENV_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Launch(Checked):
+    megatron: str = MEGATRON_RELEASES[0]  # the job starts on this release and on every later one
     megatron_path: str | None = None
     extra_args: tuple[str, ...] = ()
     env: dict[str, str] = field(default_factory=dict)
@@ -364,10 +402,16 @@ class Launch(Checked):
     launcher: Annotated[str, OneOf(*LAUNCHERS)] = "torchrun"
 
     @property
+    def runs_megatron(self) -> bool:
+        """Whether the engine builds Megatron's modules, rather than those of transformers."""
+        return self.engine not in ("deepspeed", "lightning")
+
+    @property
     def time_limit_seconds(self) -> int | None:
         return None if self.time_limit is None else duration_seconds("time_limit", self.time_limit)
 
     def _check_together(self) -> None:
+        object.__setattr__(self, "megatron", release_named(self.megatron))
         if self.time_limit is not None:
             duration_seconds("time_limit", self.time_limit)
         if self.entrypoint == "":
@@ -392,6 +436,7 @@ class Recipe(Checked):
     training: Training
     cluster: Cluster
     layout: Layout = field(default_factory=Layout)
+    kernels: Kernels = rarely_set(Kernels())
     launch: Launch = field(default_factory=Launch)
 
     def _check_together(self) -> None:

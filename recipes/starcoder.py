@@ -1,6 +1,6 @@
 """StarCoder and StarCoder2. Other sizes take StarCoder2's block."""
 
-from configurator.recipes.family import TRILLION, Family, Row
+from configurator.recipes.family import TRILLION, Family, Size
 from configurator.recipes.gpt3 import BIASES
 
 _FIRST = {"position": "learned", "max_positions": 8192, "sliding_window": None}
@@ -26,10 +26,10 @@ FAMILY = Family(
         "tokenizer": "bigcode/starcoder2-7b",
     },
     rows={
-        "starcoder_15b": Row(40, 6144, 48, 1, 24576, 3e-4, _FIRST, _FIRST_RUN),
-        "starcoder2_3b": Row(30, 3072, 24, 2, 12288, 3e-4, {"rope_theta": 999999.442}),
-        "starcoder2_7b": Row(32, 4608, 36, 4, 18432, 3e-4, {"rope_theta": 1e6}),
-        "starcoder2_15b": Row(40, 6144, 48, 4, 24576, 3e-4, {"rope_theta": 1e5, "tied": False}),
+        "starcoder_15b": Size(40, 6144, 48, 1, 24576, 3e-4, _FIRST, _FIRST_RUN),
+        "starcoder2_3b": Size(30, 3072, 24, 2, 12288, 3e-4, {"rope_theta": 999999.442}),
+        "starcoder2_7b": Size(32, 4608, 36, 4, 18432, 3e-4, {"rope_theta": 1e6}),
+        "starcoder2_15b": Size(40, 6144, 48, 4, 24576, 3e-4, {"rope_theta": 1e5, "tied": False}),
     },
     template="starcoder2_7b",
 )

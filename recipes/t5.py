@@ -2,7 +2,7 @@
 
 from configurator.recipes.bands import T5_BANDS
 from configurator.recipes.bert import OPTIMIZER, SCHEDULE
-from configurator.recipes.family import TINY_MODEL, TINY_TRAINING, TRILLION, Family, Row
+from configurator.recipes.family import TINY_MODEL, TINY_TRAINING, TRILLION, Family, Size
 from configurator.recipes.gpt3 import BIASES
 
 BLOCK = {
@@ -46,13 +46,13 @@ FAMILY = Family(
     block={**BLOCK, "vocab": 29000},
     training={**TRAINING, "tokenizer": "google-bert/bert-base-cased"},
     rows={
-        "t5_tiny": Row(4, 64, 4, 4, 256, 1e-3, _TINY, {**TINY_TRAINING, "decoder_seq": 32}),
-        "t5_220m": Row(12, 768, 12, 12, 3072, 1e-4, {"gated": False}),
-        "t5_3b": Row(24, 2048, 32, 32, 5120, 1e-4),
-        "t5_11b": Row(24, 4096, 64, 64, 10240, 1e-4),
-        "google_t5_base": Row(12, 768, 12, 12, 3072, 1e-4, _GOOGLE, _GOOGLE_RUN),
-        "google_t5_3b": Row(24, 1024, 32, 32, 16384, 1e-4, _GOOGLE_WIDE, _GOOGLE_RUN),
-        "google_t5_11b": Row(24, 1024, 128, 128, 65536, 1e-4, _GOOGLE_WIDE, _GOOGLE_RUN),
+        "t5_tiny": Size(4, 64, 4, 4, 256, 1e-3, _TINY, {**TINY_TRAINING, "decoder_seq": 32}),
+        "t5_220m": Size(12, 768, 12, 12, 3072, 1e-4, {"gated": False}),
+        "t5_3b": Size(24, 2048, 32, 32, 5120, 1e-4),
+        "t5_11b": Size(24, 4096, 64, 64, 10240, 1e-4),
+        "google_t5_base": Size(12, 768, 12, 12, 3072, 1e-4, _GOOGLE, _GOOGLE_RUN),
+        "google_t5_3b": Size(24, 1024, 32, 32, 16384, 1e-4, _GOOGLE_WIDE, _GOOGLE_RUN),
+        "google_t5_11b": Size(24, 1024, 128, 128, 65536, 1e-4, _GOOGLE_WIDE, _GOOGLE_RUN),
     },
     template="t5_3b",
     bands=T5_BANDS,

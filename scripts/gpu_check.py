@@ -20,10 +20,11 @@ from torch import nn
 from torch.nn import functional
 
 from configurator.cost.calibration import shipped_calibration
-from configurator.cost.estimate import planned_job
-from configurator.cost.job import Shard
-from configurator.cost.layer_time import LayerTime
-from configurator.cost.memory import layer_bytes
+from configurator.cost.constants import constants_for
+from configurator.cost.job import job_of
+from configurator.cost.layer_bytes import layer_bytes
+from configurator.cost.layer_time import Timer
+from configurator.cost.shard import Shard
 from configurator.layouts.columns import Layouts
 from configurator.recipes import gpt3
 from configurator.recipes.schema import Layout
@@ -76,10 +77,12 @@ def predicted(case: Case, gpu: str) -> Figures:
     # Plain torch keeps its gradients in 16 bits.
     training = replace(base.training, seq=case.seq, grad_precision="bf16")
     recipe = replace(base, model=model, training=training)
-    job, constants = planned_job(recipe, shipped_calibration().constants)
+    job = job_of(recipe)
+    constants = constants_for(shipped_calibration().constants, job)
     shard = Shard(job, Layouts.of([Layout(mbs=case.mbs)]))
-    layer = LayerTime(shard, constants)
-    return Figures(layer.matmul.both[0], layer.attention.both[0], layer_bytes(shard).saved[0])
+    seconds = Timer(shard, constants).layers(job.stack.counts)[0].items
+    saved = layer_bytes(shard, job.stack.kinds[0]).saved
+    return Figures(seconds["matmul"].both[0], seconds["attention"].both[0], saved[0])
 
 
 def sustained_seconds(forward: Callable[[], list[torch.Tensor]], budget_seconds: float) -> float:

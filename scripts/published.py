@@ -60,8 +60,9 @@ def source_of(run: Run) -> str:
 
 
 def model_of(run: Run) -> Hashable:
-    """Runs that differ only in depth, heads or vocabulary are of one model."""
-    return run.job.hidden, run.job.dense_ffn, run.job.expert_ffn
+    """Return what runs of one model share. They may differ in depth, heads and vocabulary."""
+    model = run.recipe.model
+    return model.hidden, model.active_ffn, bool(model.experts), model.shared_expert_ffn
 
 
 def grouped(runs: Sequence[Run], key: Callable[[Run], Hashable]) -> dict[Hashable, list[int]]:

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
-from loopback_slurm import loopback_slurm
 
 from configurator.cli.main import main
+from tests.support.loopback_slurm import loopback_slurm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

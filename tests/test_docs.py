@@ -7,10 +7,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from processes import ENV
-from test_train_data import VOCABULARY, write_tokenizer
 
 from configurator.train.supervisor import free_port
+from tests.support.processes import ENV
+from tests.train.test_data import VOCABULARY, write_tokenizer
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,7 +22,7 @@ ELSEWHERE = {
     "aws ": "it needs an account; test_sagemaker.py checks the request and runs the bundle",
     "kubectl ": "it needs a cluster; test_kubeflow.py checks the manifest and runs its command",
     "MASTER_ADDR=node0 NODE_RANK=0 job/launch.sh --dry-run": "Bridge installs only with GPUs",
-    "python -m configurator.train.repair": "test_train_checkpoints.py",
+    "python -m configurator.train.repair": "test_checkpoints.py",
     "python scripts/": "each takes minutes or a GPU; other tests run the functions that they call",
 }
 

@@ -9,7 +9,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from test_package import ROOT, run
+
+from tests.test_package import ROOT, run
 
 pytestmark = pytest.mark.slow
 

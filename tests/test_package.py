@@ -15,31 +15,37 @@ import configurator
 ROOT = Path(__file__).parent.parent
 PACKAGE = Path(configurator.__file__).parent
 
-# Each may import only those before it.
-LAYERS = [
-    "errors",
-    "fields",
-    "secrets",
-    "conf",
-    "recipes",
-    "files",
-    "sizing",
-    "layouts",
-    "cost",
-    "measurements",
-    "engines",
-    "launchers",
-    "importing",
-    "planning",
-    "tune",
-    "report",
-    "train",
-    "examples",
-    "cli",
-    "__main__",
-]
-# Against that order: a plan asks the trainer whether it would load the weights. No torch is needed.
-EXCEPTIONS = {"planning": ["train", "initial_weights"]}
+USED_BY_ALL = ("errors", "fields", "recipes")
+# What each part may import besides those. "a.b" allows only that module of a part.
+MAY_IMPORT = {
+    "errors": "",
+    "fields": "",
+    "secrets": "",
+    "conf": "",
+    "recipes": "conf secrets",
+    "files": "",
+    "blocks": "",
+    "sizing": "blocks",
+    "layouts": "blocks",
+    "cost": "blocks files layouts sizing",
+    "measurements": "cost files layouts sizing",
+    "megatron": "blocks.ops layouts sizing",
+    "huggingface": "files sizing",
+    "engines": "blocks.ops cost files huggingface layouts megatron",
+    "launchers": "conf engines files layouts megatron.releases secrets",
+    "shell": "files",
+    "review": "engines files launchers layouts megatron secrets shell",
+    "planning": "cost engines files huggingface launchers layouts megatron.releases review sizing",
+    "tune": "cost engines files launchers layouts measurements megatron planning",
+    "report": "cost engines files launchers layouts planning sizing tune",
+    # It ends by comparing the run with the plan's prediction.
+    "train": "cost.calibration files huggingface megatron planning.initial_weights "
+    "planning.ranking report.progress",
+    "examples": "",
+    "cli": "cost engines files huggingface launchers layouts measurements megatron planning "
+    "report review secrets shell.launch_line sizing train tune",
+    "__main__": "cli",
+}
 ONLY_IMPORTED_BY = {
     "hydra": ["cli"],
     "omegaconf": ["cli"],
@@ -47,7 +53,7 @@ ONLY_IMPORTED_BY = {
     "torch": ["train", "examples"],
     "deepspeed": ["examples"],
     "lightning": ["examples"],
-    "tree_sitter": ["importing"],
+    "tree_sitter": ["shell"],
     "matplotlib": ["report"],
     "jinja2": ["report"],
     "botocore": [],
@@ -55,8 +61,8 @@ ONLY_IMPORTED_BY = {
 }
 
 
-def imports_of(layer):
-    for file in [*PACKAGE.glob(f"{layer}.py"), *(PACKAGE / layer).rglob("*.py")]:
+def imports_of(part):
+    for file in [*PACKAGE.glob(f"{part}.py"), *(PACKAGE / part).rglob("*.py")]:
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 yield from (alias.name.split(".") for alias in node.names)
@@ -64,17 +70,32 @@ def imports_of(layer):
                 yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-def test_every_part_has_a_layer():
+def test_every_part_is_listed_and_may_import_only_earlier_ones():
     parts = {path.stem for path in PACKAGE.iterdir() if path.suffix in ("", ".py")}
-    assert parts - {"__init__", "__pycache__"} == set(LAYERS)
+    assert parts - {"__init__", "__pycache__"} == set(MAY_IMPORT)
+    for number, allowed in enumerate(MAY_IMPORT.values()):
+        assert {name.split(".")[0] for name in allowed.split()} <= set(list(MAY_IMPORT)[:number])
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_one_way(layer):
-    for package, *inner in imports_of(layer):
-        assert layer in ONLY_IMPORTED_BY.get(package, [layer])
-        if package == "configurator" and inner[:2] != EXCEPTIONS.get(layer):
-            assert inner[0] in LAYERS[: LAYERS.index(layer) + 1]
+@pytest.mark.parametrize("part", MAY_IMPORT)
+def test_a_part_imports_just_what_is_listed(part):
+    allowed, used = set(MAY_IMPORT[part].split()), set()
+    for package, *inner in imports_of(part):
+        assert part in ONLY_IMPORTED_BY.get(package, [part])
+        if package == "configurator" and inner[0] not in (part, *USED_BY_ALL):
+            used.add(inner[0] if inner[0] in allowed else ".".join(inner[:2]))
+    assert used == allowed
+
+
+def test_the_tests_mirror_the_source():
+    folders = {path.parent.name for path in ROOT.glob("tests/*/test_*.py")}
+    assert folders == {path.parent.name for path in PACKAGE.glob("*/__init__.py")} - {"conf"}
+
+
+def test_planning_spells_no_flag_of_megatron():
+    files = list((PACKAGE / "planning").glob("*.py"))
+    flags = {x.name: re.findall(r"(?<![\w-])--[a-z\"]\S*", x.read_text("utf-8")) for x in files}
+    assert files and not any(flags.values()), flags
 
 
 def test_the_public_names_are_these():

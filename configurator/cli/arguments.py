@@ -27,6 +27,7 @@ _CHOICES = (
     "mode",
     "direction",
     "offload",
+    "megatron",
 )
 _ITEM = re.compile(r"""\s*('(?:\\'|[^'])*'|"(?:\\"|[^"])*"|[^,]*)\s*,""")
 

@@ -98,12 +98,12 @@ def completions(line: str) -> list[str]:
 
 
 def _keys(word: str, verb: str | None) -> list[str]:
-    """Dotted ones only as far as their next dot."""
+    """List the keys to offer, dotted ones only as far as their next dot."""
     of_verbs = {key for keys in VERB_OPTIONS.values() for key in keys}
     own = set(VERB_OPTIONS.get(verb or "", ()))
     short = (x for x in (*SELECTORS, *SHORT_KEYS, *OPTIONS) if x in own or x not in of_verbs)
-    cards = (x.removeprefix("cluster.") for x in path_types() if x.startswith("cluster.gpu."))
-    dotted = [*(x for x in path_types() if "." in x), *cards]
+    gpu_keys = (x.removeprefix("cluster.") for x in path_types() if x.startswith("cluster.gpu."))
+    dotted = [*(x for x in path_types() if "." in x), *gpu_keys]
     keys = [f"{key}=" for key in (*short, *dotted) if _path_or_none(key)]
     return [word + re.split(r"(?<=\.)", x[len(word) :])[0] for x in keys if x.startswith(word)]
 

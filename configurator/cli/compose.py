@@ -9,7 +9,7 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import MISSING, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from configurator.cli.arguments import Setting
@@ -24,10 +24,11 @@ from configurator.recipes.hardware import shipped_names
 from configurator.recipes.schema import Launch, Model, Training
 
 _LAUNCH_GROUPS = {"launch.engine": "engine", "launch.launcher": "launcher"}
+_REFUSALS = (HydraException, OmegaConfBaseException)
 
 
 def compose(choices: Mapping[str, Choice], settings: Sequence[Setting]) -> dict[str, Any]:
-    """The values that were set, as plain nested data. Nothing is ever interpolated."""
+    """Return the values that were set, as plain nested data. Nothing is ever interpolated."""
     _register_schema()
     overrides = [_override(setting) for setting in settings]
     for group, choice in choices.items():
@@ -36,11 +37,15 @@ def compose(choices: Mapping[str, Choice], settings: Sequence[Setting]) -> dict[
         ConfigStore.instance().store("chosen", node, group=group, package="_global_")
         overrides.append(f"{group}=chosen")
     try:
-        with hydra.initialize_config_module("configurator.conf", version_base="1.3"):
-            config = hydra.compose("config", overrides)
-    except (HydraException, OmegaConfBaseException) as error:
+        config = _composed(overrides)
+    except _REFUSALS as error:
         raise _as_input_error(error, choices, settings) from None
     return dict(map_text(_only_set(OmegaConf.to_container(config)), unescape_interpolations))
+
+
+def _composed(overrides: list[str]) -> DictConfig:
+    with hydra.initialize_config_module("configurator.conf", version_base="1.3"):
+        return hydra.compose("config", overrides)
 
 
 @functools.cache
@@ -110,19 +115,26 @@ def _check_section(path: str, values: Any, cls: Any) -> None:
 def _as_input_error(
     error: BaseException, choices: Mapping[str, Choice], settings: Sequence[Setting]
 ) -> InputError:
+    """Blame the first setting that Hydra also refuses alone, or else the files."""
+    for setting in settings:
+        try:
+            _composed([_override(setting)])
+        except _REFUSALS:
+            return InputError(f"{shown(setting)} must be {_kind_at(setting.path)}.")
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, OmegaConfBaseException):
         cause = cause.__cause__ or cause.__context__
     path = str(getattr(cause, "full_key", ""))
-    expected = KIND_NAMES.get(path_types().get(path, Any), "something else")
-    for setting in settings:
-        if setting.path == path or f"{setting.path}=" in str(error):
-            expected = KIND_NAMES.get(path_types().get(setting.path, Any), expected)
-            return InputError(f"{shown(setting)} must be {expected}.")
     files = ", ".join(str(choice.file) for choice in choices.values() if choice.file)
     if cause is None or not path:
         return InputError(f"{files}: {shown(str(error).splitlines()[0], 200)}".lstrip(": "))
-    return InputError(f"{files}: {path}={shown(cause.value)} must be {expected}.".lstrip(": "))
+    return InputError(
+        f"{files}: {path}={shown(cause.value)} must be {_kind_at(path)}.".lstrip(": ")
+    )
+
+
+def _kind_at(path: str) -> str:
+    return KIND_NAMES.get(path_types().get(path, Any), "something else")
 
 
 def _only_set(values: Any) -> Any:

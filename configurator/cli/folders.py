@@ -13,8 +13,8 @@ def folder_name(text: str) -> str:
 
 
 def default_folder(recipe: Recipe) -> Path:
-    model, card = folder_name(recipe.model.name), folder_name(recipe.cluster.gpu.name)
-    return DEFAULT_PARENT / f"{model}-{recipe.cluster.gpus}x{card}"
+    model, gpu = folder_name(recipe.model.name), folder_name(recipe.cluster.gpu.name)
+    return DEFAULT_PARENT / f"{model}-{recipe.cluster.gpus}x{gpu}"
 
 
 def claim_name(stem: str, taken: set[str]) -> str:

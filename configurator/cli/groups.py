@@ -5,19 +5,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from configurator.errors import InputError, match_name, named_in, shown
+from configurator.errors import InputError, UnknownNameError, match_name, named_in, shown
 from configurator.fields import from_mapping, merged
 from configurator.files.reading import path_exists, read_yaml, user_path
+from configurator.huggingface.reading import read_huggingface, weights_folder
 from configurator.recipes.catalog import FAMILIES, PRESET_FAMILIES, find_model
 from configurator.recipes.family import Family, Preset
 from configurator.recipes.hardware import (
     CONF_FOLDER,
     as_cluster_fields,
-    shipped_card,
+    shipped_gpu,
     shipped_names,
 )
 from configurator.recipes.schema import Gpu
-from configurator.sizing.huggingface import read_huggingface, weights_folder
 
 _YAML = (".yaml", ".yml")
 
@@ -51,13 +51,13 @@ def _user_file(group: str, name: str, config_dirs: Sequence[Path]) -> Path | Non
 
 @contextlib.contextmanager
 def _naming_own_files(group: str, config_dirs: Sequence[Path]) -> Iterator[None]:
-    """A name that we do not know may be a slip for one of the user's."""
+    """List the user's own files after an unknown name, which may be a slip for one of them."""
     try:
         yield
-    except InputError as error:
+    except UnknownNameError as error:
         files = (file for x in config_dirs for file in (user_path(str(x)) / group).glob("*"))
         names = ", ".join(sorted(file.stem for file in files if file.suffix in _YAML))
-        if not names or "is not known" not in str(error):
+        if not names:
             raise
         raise InputError(f"{error} Your own: {shown(names, 200)}.") from None
 
@@ -95,7 +95,7 @@ def choose_model(name: str, config_dirs: Sequence[Path]) -> ModelChoice:
 
 
 def _shipped_or_huggingface(name: str) -> ModelChoice:
-    """A known name wins over a folder of that name; `./name` means the folder."""
+    """Find a model by name or path. A known name wins over a folder, which `./name` means."""
     if "/" not in name and not name.lower().endswith(".json"):
         try:
             return ModelChoice(find_model(name), Choice({}))
@@ -115,29 +115,29 @@ def choose_gpu(name: str, config_dirs: Sequence[Path]) -> Choice:
     file = _user_file("gpu", name, config_dirs)
     if file is None:
         with _naming_own_files("gpu", config_dirs):
-            return Choice({"cluster": shipped_card(name)})
-    return _own_card({"name": file.stem, **read_yaml(file)}, file)
+            return Choice({"cluster": shipped_gpu(name)})
+    return _own_gpu({"name": file.stem, **read_yaml(file)}, file)
 
 
-def _own_card(values: dict[str, Any], file: Path) -> Choice:
+def _own_gpu(values: dict[str, Any], file: Path) -> Choice:
     base = _base_name(values, "base", file)
     own = as_cluster_fields(values)
-    if base is None:  # then nothing may be left to another card's figures
+    if base is None:  # then nothing may be left to another GPU's figures
         try:
             gpu = from_mapping(Gpu, own["gpu"], "gpu")
         except InputError as error:
             raise InputError(f"{file}: {error} A line such as base: h100 fills gaps.") from None
         own["gpu"] = {**vars(gpu), **own["gpu"]}  # optional fields too, such as the host's memory
     with named_in(file):
-        return Choice({"cluster": merged(shipped_card(base) if base else {}, own)}, file)
+        return Choice({"cluster": merged(shipped_gpu(base) if base else {}, own)}, file)
 
 
 def _shipped_cluster(name: str) -> Path:
     return CONF_FOLDER / "cluster" / f"{match_name('cluster', name, shipped_names('cluster'))}.yaml"
 
 
-def choose_cluster(name: str, config_dirs: Sequence[Path], with_card: bool) -> dict[str, Choice]:
-    """The choice for the group `cluster`, and for `gpu` if the cluster's own card is wanted."""
+def choose_cluster(name: str, config_dirs: Sequence[Path], with_gpu: bool) -> dict[str, Choice]:
+    """Return the choice for the group `cluster`, and `with_gpu` also that of its own GPU."""
     file = _user_file("cluster", name, config_dirs)
     if file is None:
         with _naming_own_files("cluster", config_dirs):
@@ -146,16 +146,16 @@ def choose_cluster(name: str, config_dirs: Sequence[Path], with_card: bool) -> d
     if base := _base_name(values, "base", file):
         with named_in(file):
             values = read_yaml(_shipped_cluster(base)) | values
-    card = values.pop("gpu") if isinstance(values.get("gpu"), dict) else None
-    card_name = _base_name(values, "gpu", file)
+    gpu_fields = values.pop("gpu") if isinstance(values.get("gpu"), dict) else None
+    gpu_name = _base_name(values, "gpu", file)
     site = values.pop("launch", None) or {}
     choices = {"cluster": Choice({"cluster": values, "launch": site}, file)}
-    if with_card and card is not None:
-        choices["gpu"] = _own_card(card, file)
-    elif with_card and card_name:
-        beside = str(file.parent / card_name)
-        is_beside = card_name.lower().endswith(_YAML) and path_exists(beside)
+    if with_gpu and gpu_fields is not None:
+        choices["gpu"] = _own_gpu(gpu_fields, file)
+    elif with_gpu and gpu_name:
+        beside = str(file.parent / gpu_name)
+        is_beside = gpu_name.lower().endswith(_YAML) and path_exists(beside)
         with named_in(file):  # a file in DIR/cluster can name one in DIR/gpu
             folders = [*config_dirs, file.parent.parent]
-            choices["gpu"] = choose_gpu(beside if is_beside else card_name, folders)
+            choices["gpu"] = choose_gpu(beside if is_beside else gpu_name, folders)
     return choices

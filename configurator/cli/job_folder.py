@@ -9,27 +9,26 @@ from typing import NamedTuple
 from configurator.cli.arguments import Setting
 from configurator.cli.launch_header import as_exported, read_header
 from configurator.engines import rules_for
-from configurator.engines.command import JOB_FOLDER, RECIPE_NAME
+from configurator.engines.command import JOB_FOLDER, RECIPE_NAME, SCRIPT_NAME
 from configurator.engines.shipped_fixes import FIXES_FOLDER
 from configurator.errors import InputError, shown
 from configurator.files.reading import path_exists
 from configurator.files.recipe_file import read_recipe
 from configurator.files.writing import MANIFEST_NAME, Content, check_writable
-from configurator.importing.launch_text import (
+from configurator.launchers import launch_files, refusals_of, support_of
+from configurator.launchers.kubeflow import MANIFEST_NAME as TRAINJOB_NAME
+from configurator.launchers.sagemaker.paths import BUNDLE_NAME
+from configurator.launchers.shell import quoted
+from configurator.launchers.slurm import SBATCH_NAME
+from configurator.layouts.rules import broken_rules
+from configurator.recipes.schema import Recipe
+from configurator.review.launch_text import (
     bundled_texts,
     differences,
     has_megatron_flags,
     statements,
     text_or_empty,
 )
-from configurator.launchers import launch_files, refusals_of, support_of
-from configurator.launchers.kubeflow import MANIFEST_NAME as TRAINJOB_NAME
-from configurator.launchers.sagemaker.paths import BUNDLE_NAME
-from configurator.launchers.shell import quoted
-from configurator.launchers.slurm import SBATCH_NAME
-from configurator.launchers.torchrun import SCRIPT_NAME
-from configurator.layouts.rules import broken_rules
-from configurator.recipes.schema import Recipe
 
 # The files that have a header, each with the launchers that write it. All others come with one.
 _LAUNCHERS = {

@@ -50,7 +50,8 @@ SHORT_KEYS = {
     "checkpoints": "training.checkpoints.folder",
 }
 HARDWARE_KEYS = ("gpu", "cluster", "cluster.")
-SCRIPT_KEYS = (*HARDWARE_KEYS, *AXES, "model.", "training.", "var.")  # they override a script
+# These override a script.
+SCRIPT_KEYS = (*HARDWARE_KEYS, *AXES, "model.", "training.", "var.", "launch.megatron")
 _READ_BY_US = ("training.tokens",)  # it takes suffixes
 
 
@@ -79,7 +80,7 @@ def variable_of(key: str) -> str | None:
 
 
 def path_of(key: str) -> str:
-    """The full dotted path that a key stands for."""
+    """Return the full dotted path that a key stands for."""
     if key in SELECTORS:
         return key
     head, dot, rest = key.partition(".")
@@ -91,10 +92,10 @@ def path_of(key: str) -> str:
         raise InputError("dp cannot be set: it is gpus / (tp x pp x cp). Pin those instead.")
     if key in ("nodes", "num_nodes", "cluster.nodes"):
         raise InputError(f"{key} cannot be set: it is gpus / gpus_per_node. Set those instead.")
-    card = [
+    gpu_keys = [
         name.removeprefix("cluster.") for name in path_types() if name.startswith("cluster.gpu.")
     ]
-    known = dict.fromkeys([*SELECTORS, *SHORT_KEYS, *card, *path_types()])
+    known = dict.fromkeys([*SELECTORS, *SHORT_KEYS, *gpu_keys, *path_types()])
     same_ending = [name for name in known if name.endswith(f".{key}")]
     same_ending += [rest] * (rest in field_types(Launch))  # as from slurm.account
     hint = f"Did you mean {same_ending[0]}?" if same_ending else suggestion(key, known)

@@ -3,20 +3,18 @@
 import contextlib
 import re
 import shlex
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from configurator.cli.arguments import Setting, parse_arguments
 from configurator.cli.compose import compose
-from configurator.cli.job import launch_keys
-from configurator.engines.command import RECIPE_NAME
+from configurator.cli.job_settings import launch_keys
+from configurator.engines.command import RECIPE_NAME, SCRIPT_NAME
 from configurator.errors import InputError
-from configurator.fields import patched
-from configurator.importing.launch_text import bundled_texts, text_or_empty
 from configurator.launchers.sagemaker.paths import BUNDLE_NAME
-from configurator.launchers.torchrun import SCRIPT_NAME
+from configurator.planning.request import with_launch
 from configurator.recipes.schema import Recipe
+from configurator.review.launch_text import bundled_texts, text_or_empty
 
 # The manifest holds no digest of such a recipe, so it cannot show that the edit was later undone.
 FROM_EDITED_RECIPE = f"From a {RECIPE_NAME} that was edited, or not written by configure."
@@ -54,8 +52,7 @@ def as_exported(path: Path, recipe: Recipe) -> tuple[Recipe, list[Setting]]:
     if header.is_of_export and not is_in_recipe:
         with contextlib.suppress(InputError, ValueError):  # the comment was edited
             if keys := _launch_settings(header.command):
-                launch = patched(recipe.launch, launch_keys(compose({}, keys)), "launch")
-                return replace(recipe, launch=launch), keys
+                return with_launch(recipe, launch_keys(compose({}, keys))), keys
     return recipe, []
 
 

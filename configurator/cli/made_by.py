@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from configurator.cli.arguments import Arguments
-from configurator.cli.job import Job
+from configurator.cli.job_settings import JobSettings
 from configurator.cli.output import OUTPUT_KEYS
 from configurator.engines import axes_for
 from configurator.engines.command import Support
@@ -22,8 +22,8 @@ def header(recipe: Recipe, support: Support, made_by: str) -> list[str]:
     return [describe_model(recipe), f"Made by: {made_by}", *caveats]
 
 
-def command_line(job: Job, pinned: Recipe | None = None, *, verb: str | None = None) -> str:
-    """The command that makes the recipe again: the winner as it was, any other with its pins."""
+def command_line(job: JobSettings, pinned: Recipe | None = None, *, verb: str | None = None) -> str:
+    """Return the command that makes the winner again, or with its pins the recipe `pinned`."""
     # Pins could move a default batch, or what a budget decided, so those are pinned too.
     left_out = (*OUTPUT_KEYS, *((*AXES, "days", "training.gbs") if pinned else ()))
     settings = [str(setting) for setting in job.settings if setting.path not in left_out]
@@ -32,7 +32,7 @@ def command_line(job: Job, pinned: Recipe | None = None, *, verb: str | None = N
     return _command([verb] if verb else [], job.config_dirs, settings)
 
 
-def _pins(job: Job, recipe: Recipe) -> list[str]:
+def _pins(job: JobSettings, recipe: Recipe) -> list[str]:
     request = job.request
     pins = [] if request.size_is_typed else [request.size_setting]
     if request.days and not any(x.path == "cluster.gpus" for x in job.settings):

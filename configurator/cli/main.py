@@ -8,11 +8,12 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from configurator.cli import completion, plan_verb
+from configurator.cli import completion
 from configurator.cli.arguments import Arguments, parse_arguments
 from configurator.cli.expanding import COMPARED, expand
-from configurator.cli.job import Job, read_job
+from configurator.cli.job_settings import JobSettings, read_job
 from configurator.cli.streams import complain, drop_unwritable_output, prepare_streams
+from configurator.cli.verbs import plan
 from configurator.errors import ConfiguratorError, InputError
 from configurator.files.recipe_file import yaml_text
 from configurator.layouts.columns import AXES
@@ -23,12 +24,12 @@ from configurator.recipes.hardware import shipped_names
 
 # Module and function. A verb's module is imported only when it is used, for a quick start.
 _VERBS = {
-    "check": ("check_verb", "run"),
-    "export": ("export_verb", "run"),
-    "predict": ("runs_verbs", "predict"),
-    "calibrate": ("runs_verbs", "calibrate"),
-    "train": ("train_verb", "run"),
-    "tune": ("tune_verb", "run"),
+    "check": ("check", "run"),
+    "export": ("export", "run"),
+    "predict": ("runs", "predict"),
+    "calibrate": ("runs", "calibrate"),
+    "train": ("train", "run"),
+    "tune": ("tune", "run"),
 }
 
 
@@ -71,14 +72,16 @@ def _run(arguments: Arguments) -> int:
         raise InputError("-m and --cfg go neither together nor with a verb.")
     compares = any(x.path in COMPARED and x.is_list for x in arguments.settings)
     if compares and not (arguments.verb or flags & {"--multirun", "--cfg"}):
-        from configurator.cli import scaling_verb
+        from configurator.cli.verbs import scaling
 
-        return scaling_verb.run(arguments)
+        return scaling.run(arguments)
     jobs = expand(arguments.settings, sweep=is_sweep)
     if arguments.verb:
         module, function = _VERBS[arguments.verb]
         return int(
-            getattr(importlib.import_module(f"configurator.cli.{module}"), function)(arguments)
+            getattr(importlib.import_module(f"configurator.cli.verbs.{module}"), function)(
+                arguments
+            )
         )
     if is_sweep:
         from configurator.cli import sweep
@@ -88,14 +91,14 @@ def _run(arguments: Arguments) -> int:
     if "--cfg" in flags:
         sys.stdout.write(_config_text(job))
         return 0
-    return plan_verb.run(job)
+    return plan.run(job)
 
 
-def _config_text(job: Job) -> str:
-    """Every key with the value that planning would use."""
+def _config_text(job: JobSettings) -> str:
+    """List every key with the value that planning would use."""
     request, output = within_budget(job.request), job.output
     sections = dataclasses.asdict(resolve(request)[0])
-    del sections["layout"]
+    del sections["layout"], sections["kernels"]  # no key sets these sections
     options = {"size": request.size_billions, "days": request.days, "tflops": request.tflops}
     axes = {axis: list(request.pins.get(axis, ())) or "auto" for axis in AXES}
     files = {"top": request.top, "out": output.folder and str(output.folder)}

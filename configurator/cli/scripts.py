@@ -4,27 +4,35 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from configurator.cli.arguments import Setting
 from configurator.cli.job_folder import compare_with_recipe
 from configurator.cli.launch_header import as_exported
 from configurator.errors import InputError, named_in, shown
-from configurator.fields import checked, field_types, from_mapping, merged
 from configurator.files.reading import read_text
-from configurator.importing import own_files
-from configurator.importing.carrying import is_secret
-from configurator.importing.extra_args import with_stored_recipe
-from configurator.importing.flags import how_to_give
-from configurator.importing.job import Imported, Script, import_job, unknown_values
-from configurator.importing.layout import gpus_of_one_replica
-from configurator.importing.source import Launched, Unresolved, read_launched
 from configurator.layouts.space import Pins
+from configurator.megatron.releases import AUTO, RELEASE_VARIABLE
 from configurator.planning.request import Request
-from configurator.recipes.hardware import DEFAULT_GPU, cluster_fields
-from configurator.recipes.schema import Cluster, Model, Recipe, Training
+from configurator.recipes.hardware import DEFAULT_GPU, cluster_with
+from configurator.recipes.schema import Cluster, Model, Recipe, Training, release_named
+from configurator.review import own_files
+from configurator.review.extra_args import with_stored_recipe
+from configurator.review.flags import how_to_give
+from configurator.review.imported import Imported, Script, import_job, unknown_values
+from configurator.review.layout import gpus_of_one_replica
+from configurator.review.passthrough import is_secret
+from configurator.review.source import read_launched
+from configurator.shell.launch_line import Launched, Unresolved
+from configurator.sizing.overrides import check_fields
 
 _NO_COUNT = "It names no number of GPUs, so the fewest whole nodes are assumed; gpus= sets it."
+
+
+class _ScriptCluster(NamedTuple):
+    cluster: Cluster
+    unknown: tuple[str, ...] = ()  # what the count depends on, and how to give it
+    count_is_assumed: bool = False
 
 
 def _is_secret(name: str, text: str) -> bool:
@@ -42,7 +50,7 @@ def _variables(settings: Sequence[Setting]) -> dict[str, str]:
 
 
 def _size(launched: Launched, per_node_is_given: bool) -> tuple[dict[str, int], Unresolved | None]:
-    """What the script says of the cluster, and what keeps it from saying how many GPUs."""
+    """Return what the script says of the cluster, and what keeps it from saying how many GPUs."""
     nodes, per_node = launched.nodes, launched.gpus_per_node
     size = {"gpus": launched.gpus} if launched.gpus else {}
     if isinstance(per_node, int) and isinstance(nodes, int | None):
@@ -59,48 +67,42 @@ def _size(launched: Launched, per_node_is_given: bool) -> tuple[dict[str, int], 
 
 def _cluster(
     launched: Launched, stored: Recipe | None, given: Mapping[str, Any], paths: set[str]
-) -> tuple[Cluster, list[str], list[str]]:
-    """Also gives notes, and what is unknown."""
-    values, notes, unknown = merged(cluster_fields(stored), given), [], []
+) -> _ScriptCluster:
+    """Combine what the keys, the script and the recipe beside it say of the cluster."""
+    base = stored.cluster if stored else None
     node_is_given = bool(paths & {"cluster", "cluster.gpus_per_node"})
     size, unresolved = _size(launched, node_is_given)
-    values = {"gpus_per_node": 1, **values, **size}
+    changes = {**given, **size}
+    if "cluster.gpus" in paths:
+        changes["gpus"] = given["gpus"]
+    per_node = cluster_with(changes, base).gpus_per_node
     if isinstance(launched.gpus_per_node, int) and not node_is_given:
-        values["gpus_per_node"] = max(values["gpus_per_node"], launched.gpus_per_node)
-    if "cluster.gpus" in paths or ("gpus" in given and "gpus" not in size):
-        values["gpus"] = given["gpus"]
-    elif "gpus" not in values and unresolved:
-        unknown.append(f"the number of GPUs, {how_to_give(unresolved, 'cluster.gpus')}")
-    elif "gpus" not in values and isinstance(launched.nodes, int):
-        values["gpus"] = launched.nodes * values["gpus_per_node"]
-    elif "gpus" not in values:
-        notes.append(_NO_COUNT)
-    if not (stored or paths & {"gpu", "cluster"}):
-        notes.append(f"The card is taken to be {DEFAULT_GPU}; gpu= or cluster= sets it.")
-    return (
-        from_mapping(Cluster, {"gpus": values["gpus_per_node"], **values}, "cluster"),
-        notes,
-        unknown,
-    )
-
-
-def _check_keys(section: str, values: Mapping[str, Any], cls: Any) -> None:
-    """Before any arithmetic is done with them."""
-    for name, value in values.items():
-        expected = field_types(cls)[name]
-        if isinstance(value, Mapping) and not expected.optional:
-            _check_keys(f"{section}.{name}", value, expected.kind)
-        elif not isinstance(value, Mapping):
-            checked(f"{section}.{name}", value, expected)
+        per_node = changes["gpus_per_node"] = max(per_node, launched.gpus_per_node)
+    if base or "gpus" in changes:
+        return _ScriptCluster(cluster_with(changes, base))
+    if unresolved:
+        unknown = f"the number of GPUs, {how_to_give(unresolved, 'cluster.gpus')}"
+        return _ScriptCluster(cluster_with(changes), unknown=(unknown,))
+    if isinstance(launched.nodes, int):
+        changes |= {"gpus": launched.nodes * per_node, "gpus_per_node": per_node}
+    return _ScriptCluster(cluster_with(changes), count_is_assumed="gpus" not in changes)
 
 
 def _layout_keys(pins: Pins) -> dict[str, Any]:
     return {axis: values[0] for axis, values in pins.items() if len(values) == 1}
 
 
+def _release(typed: str | None, stored: Recipe | None) -> str | None:
+    if typed in (None, AUTO):
+        return stored.launch.megatron if stored else None
+    return release_named(typed)
+
+
 def _before_pins(script: Script) -> Imported:
-    """Pins narrow a search. They stand in for flags only where those are unknown, so that they
-    move neither the padding of the vocabulary nor a default batch."""
+    """Import a script without the pins, unless they have to stand in for unknown flags.
+
+    Pins only narrow a search: they move neither the padded vocabulary nor a default batch.
+    """
     try:
         return import_job(replace(script, keys={**script.keys, "layout": {}}))
     except InputError:
@@ -110,17 +112,24 @@ def _before_pins(script: Script) -> Imported:
 def read_script(
     path: Path, settings: Sequence[Setting], sections: Mapping[str, Any], *, searches: bool = False
 ) -> Imported:
-    """`sections` are the cluster, the model, the training and the pins, as far as keys set them."""
+    """Read a script, with the cluster, model, training and pins of `sections` laid over it."""
     variables = _variables(settings)
-    launched = read_launched(path, variables)
     is_ours = own_files.is_ours(path)
     stored = own_files.recipe_beside(path) if is_ours else None
     stored = stored and as_exported(path, stored)[0]
+    release = _release(sections.get("launch", {}).get("megatron"), stored)
+    if is_ours:
+        version = variables.get(RELEASE_VARIABLE) or release or own_files.own_release(path)
+        release = version and release_named(version)
+    launched = read_launched(path, variables, release)
     launched = own_files.without_own_folder(launched, path) if is_ours else launched
     paths = {setting.path for setting in settings}
-    cluster, notes, unknown = _cluster(launched, stored, sections["cluster"], paths)
-    _check_keys("model", sections["model"], Model)
-    _check_keys("training", sections["training"], Training)
+    cluster, unknown, count_is_assumed = _cluster(launched, stored, sections["cluster"], paths)
+    notes = [_NO_COUNT] if count_is_assumed else []
+    if not (stored or paths & {"gpu", "cluster"}):
+        notes.append(f"The GPU is taken to be {DEFAULT_GPU}; gpu= or cluster= sets it.")
+    check_fields("model", sections["model"], Model)
+    check_fields("training", sections["training"], Training)
     if launched.kind != "log":
         text = read_text(path)
         strangers = [name for name in variables if name not in text and not name.isdigit()]
@@ -137,15 +146,16 @@ def read_script(
             "training": sections["training"],
             "layout": _layout_keys(sections["pins"]),
         },
-        unknown=tuple(unknown),
+        unknown=unknown,
+        release=release,
         is_ours=is_ours,
         stored=stored,
     )
     with named_in(shown(path, 200)):
         job = _before_pins(script) if searches else import_job(script)
         gpus = math.lcm(cluster.gpus, gpus_of_one_replica(job.recipe.layout))
-        if _NO_COUNT in notes and gpus != cluster.gpus:
-            job = import_job(replace(job.script, cluster=replace(cluster, gpus=gpus)))
+        if count_is_assumed and gpus != cluster.gpus:
+            job = import_job(replace(job.script, cluster=cluster_with({"gpus": gpus}, cluster)))
     # Flags say less than a recipe: nothing of the launcher, or of a vocabulary before its padding.
     is_overridden = sections["model"] or sections["training"] or variables
     if stored and not is_overridden and _is_made_from(path, stored):
@@ -159,7 +169,7 @@ def _is_made_from(path: Path, recipe: Recipe) -> bool:
 
 
 def recipe_notes(job: Imported) -> tuple[str, ...]:
-    """What to say where a recipe is written. Refuses one that would rest on unknown values."""
+    """Return the notes for a recipe made from a script. Refuse one that rests on unknown values."""
     with named_in(shown(job.script.name)):
         if job.unknown_to_recipe:
             raise unknown_values(job.unknown_to_recipe)
@@ -169,8 +179,10 @@ def recipe_notes(job: Imported) -> tuple[str, ...]:
 
 
 def with_launch_keys(request: Request, job: Imported) -> Request:
-    """`extra_args=` adds to the flags that are carried along. No other engine takes those."""
+    """Add `extra_args=` to the script's carried flags, or drop those for another engine."""
     launch, own = dict(request.launch), job.recipe.launch
+    if launch.get("megatron") == AUTO and not job.script.is_ours:
+        del launch["megatron"]  # reading the script has found its release
     if launch.get("engine", own.engine) == own.engine:
         if "extra_args" in launch and not job.script.is_ours:
             launch["extra_args"] = [*own.extra_args, *launch["extra_args"]]

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from configurator.cli.arguments import Arguments, Setting
 from configurator.cli.folders import DEFAULT_PARENT, claim_name, folder_name
-from configurator.cli.job import Job, read_job
+from configurator.cli.job_settings import JobSettings, read_job
 from configurator.cli.made_by import typed_command
-from configurator.cli.plan_verb import plan_and_write
+from configurator.cli.verbs.plan import plan_and_write
 from configurator.engines.command import RECIPE_NAME
 from configurator.errors import ConfiguratorError, InputError, NoPlanError, shown
 from configurator.files.reading import path_exists
@@ -80,7 +80,7 @@ def run(all_settings: Sequence[tuple[Setting, ...]], arguments: Arguments) -> in
     return max(outcome.exit_code for outcome in outcomes)
 
 
-def _attempt(job: Job, folder: Path) -> WrittenPlan | ConfiguratorError:
+def _attempt(job: JobSettings, folder: Path) -> WrittenPlan | ConfiguratorError:
     try:
         return plan_and_write(job, folder)
     except NoPlanError as error:

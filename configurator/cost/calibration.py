@@ -13,7 +13,6 @@ from configurator.fields import Checked, FieldError, Range, from_mapping
 from configurator.files.reading import read_text, read_yaml, take_format
 from configurator.files.recipe_file import yaml_text
 from configurator.files.writing import write_file
-from configurator.layouts.software import planned_software
 from configurator.recipes.schema import Recipe
 
 FORMAT = 1
@@ -45,9 +44,9 @@ class Calibration(Checked):
             Range(prior_of(key).low / 10, prior_of(key).ceiling).check(f"constants.{key}", value)
 
     def covers(self, recipe: Recipe) -> bool:
-        """Whether runs like this one were measured. None ran transformers' own models."""
-        on_card = recipe.cluster.gpu.name in self.measured_gpus
-        return on_card and not planned_software(recipe).runs_transformers
+        """Return whether runs like this one were measured. None ran transformers' own models."""
+        on_gpu = recipe.cluster.gpu.name in self.measured_gpus
+        return on_gpu and recipe.launch.runs_megatron
 
     def range_of(self, step_seconds: float, recipe: Recipe) -> tuple[float, float]:
         ratios = self.step_range if self.covers(recipe) else self.unmeasured_step_range

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Annotated, NamedTuple, get_args
 
-from configurator.cost.job import Number
+from configurator.blocks.ops import Number
+from configurator.cost.job import Job
 
 Values = Mapping[str, float]  # by `name`, `name.generation` or `name.stack`
 
@@ -29,24 +30,24 @@ class Constants:
     matmul_efficiency: Annotated[Number, Prior(0.75, 0.4, 0.98, "generation")]
     fp8_efficiency: Annotated[Number, Prior(0.65, 0.3, 0.95, "generation")]
     attention_efficiency: Annotated[Number, Prior(0.5, 0.3, 0.75, "generation")]
-    # The rate of another stack's products, relative to Transformer Engine's.
+    # The rate of another stack's GEMMs, relative to Transformer Engine's.
     stack_matmul_speed: Annotated[Number, Prior(1, 0.6, 1.2, "stack")]
-    # Output elements of a product's last wave of tiles that do no work.
+    # Output elements of a GEMM's last wave of tiles that do no work.
     idle_tile_elements: Annotated[Number, Prior(1e6, 4e5, 2.5e6, "generation")]
-    # Share of a product's memory traffic that its arithmetic does not hide.
+    # Share of a GEMM's memory traffic that its arithmetic does not hide.
     operand_traffic_exposed: Annotated[Number, Prior(0.4, 0.05, 1.5)]
     # Keys per query at which fused attention reaches half its rate.
     attention_half_rate_keys: Annotated[Number, Prior(300, 50, 2000)]
     # Bytes moved for each score of unfused attention, forward.
     score_traffic_bytes: Annotated[Number, Prior(14, 6, 40)]
-    # How much slower attention's products run when the head size is no multiple of 8.
+    # How much slower attention's GEMMs run when the head size is no multiple of 8.
     misaligned_slowdown: Annotated[Number, Prior(8, 1, 40)]
     # Share of memory bandwidth, as measured against the traffic of fully fused kernels.
     memory_efficiency: Annotated[Number, Prior(0.7, 0.15, 0.92, "stack")]
     # Host time to launch one layer, forward and backward, and what routing adds to it.
     layer_launch_seconds: Annotated[Number, Prior(2e-3, 5e-4, 6e-3, "stack")]
     routing_launch_seconds: Annotated[Number, Prior(2e-3, 5e-4, 1e-2)]
-    # Grouped products are still one launch for each local expert, matrix and pass.
+    # Grouped GEMMs are still one launch for each local expert, matrix and pass.
     expert_launch_seconds: Annotated[Number, Prior(2e-4, 1e-4, 6e-4)]
     # Shares of the nominal link rates that collectives reach, and the delay of each hop.
     link_efficiency: Annotated[Number, Prior(0.75, 0.55, 0.88, "generation")]
@@ -75,16 +76,13 @@ def prior_of(key: str) -> Prior:
     return PRIORS[key.partition(".")[0]]
 
 
-def key_of(name: str, generation: str, stack: str) -> str:
-    scope = {"generation": f".{generation}", "stack": f".{stack}", None: ""}
+def key_of(name: str, job: Job) -> str:
+    """Return the key under which a job reads a constant."""
+    scope = {"generation": f".{job.generation}", "stack": f".{job.software.stack}", None: ""}
     return name + scope[PRIORS[name].varies_by]
 
 
-def constants_for(values: Values, generation: str, stack: str) -> Constants:
-    """A constant that was never fitted for this card or software keeps its prior."""
-    return Constants(
-        **{
-            name: values.get(key_of(name, generation, stack), prior.value)
-            for name, prior in PRIORS.items()
-        }
-    )
+def constants_for(values: Values, job: Job) -> Constants:
+    """Return the constants for a job's GPU and software. One never fitted keeps its prior."""
+    chosen = {name: values.get(key_of(name, job), prior.value) for name, prior in PRIORS.items()}
+    return Constants(**chosen)

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from configurator.blocks.ops import FP32_BYTES, Number
 from configurator.cost.constants import Constants
-from configurator.cost.job import FP32_BYTES, Number, Shard
-from configurator.cost.network import Group
+from configurator.cost.network import Group, exposed_seconds
+from configurator.cost.shard import Shard
+from configurator.cost.stages import summed
 from configurator.layouts.columns import ON_DEVICE, PARAMETERS_ON_HOST
 
 # The emitted config reads these too. DeepSpeed's defaults, 5e8 and 1e9, cost gigabytes.
@@ -25,7 +27,7 @@ STAGE_0_BUCKET_PARAMETERS = 500_000_000  # fixed in its engine
 HOST_OPTIMIZER_BYTES = 16
 HOST_BUFFER_FACTOR = 1.5
 # Assumed, not fitted: the published runs have no offload.
-PCIE_EFFICIENCY = 0.4  # two cards often share one link to the host
+PCIE_EFFICIENCY = 0.4  # two GPUs often share one link to the host
 HOST_MEMORY_BYTES_PER_SECOND = 100e9  # of a node
 HOST_ADAM_BYTES_PER_PARAMETER = 28 + 4 + 2  # the update, the norm and the cast back
 
@@ -41,9 +43,8 @@ class State(NamedTuple):
 
 
 def _parameters(shard: Shard) -> Number:
-    job = shard.job
-    ends = shard.word_parameters * (2 - job.tied) + job.input_parameters + job.output_parameters
-    return job.layers * (shard.layer_parameters + shard.layer_expert_parameters) + ends
+    layers = [kind.total for kind in shard.layer_parameters]
+    return summed(shard.job.stack.counts, layers) + sum(shard.end_parameters)
 
 
 def autocasts(shard: Shard) -> Number:
@@ -63,7 +64,7 @@ def state(shard: Shard) -> State:
     job, zero, value = shard.job, shard.layouts.zero, shard.job.value_bytes
     whole = _parameters(shard)
     on_gpu, share = ~_offloads(shard), whole / shard.dp
-    largest = np.maximum(shard.word_parameters, shard.layer_expert_parameters)
+    largest = np.max([shard.word_parameters, *(x.expert for x in shard.layer_parameters)], axis=0)
     gathered = np.minimum(MAX_LIVE_PARAMETERS + 2 * largest, whole)
     in_fp32 = _accumulates_whole_in_fp32(shard)
     # Two buckets fill in turn, and one is copied for sending. A larger weight goes by itself.
@@ -117,12 +118,15 @@ def host_bytes(shard: Shard) -> Number:
 
 
 def replica_seconds(shard: Shard, c: Constants, forward: Number, backward: Number) -> Number:
-    """`forward` and `backward` are of one micro-batch. Below stage 3, DeepSpeed all-reduces."""
+    """Return the exposed time of the traffic between replicas.
+
+    `forward` and `backward` are of one micro-batch. Below stage 3, DeepSpeed all-reduces.
+    """
     job, zero, count = shard.job, shard.layouts.zero, shard.microbatches
     once = Group(shard, c, shard.dp, 1).gather_seconds(_parameters(shard) * job.value_bytes)
 
     def exposed(traffic: Number, cover: Number) -> Number:
-        return traffic - c.dp_hidden * job.dp_overlap * np.minimum(traffic, cover)
+        return exposed_seconds(traffic, cover, c.dp_hidden * job.software.dp_overlap)
 
     after_backward = _accumulates_whole_in_fp32(shard) & ~_offloads(shard)
     stages = [

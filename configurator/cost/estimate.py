@@ -1,18 +1,18 @@
 """The itemised estimate of a recipe: the search's own formulas, on every stage."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from configurator.cost.calibration import Calibration
-from configurator.cost.constants import Constants, Values, constants_for
-from configurator.cost.job import GIB, Job, Shard, job_of
+from configurator.cost.constants import constants_for
+from configurator.cost.job import GIB, Job, job_of
 from configurator.cost.memory import memory
+from configurator.cost.shard import Shard
 from configurator.cost.stages import Stages, stages_of
 from configurator.cost.step_time import step_time
 from configurator.layouts.columns import Layouts
-from configurator.layouts.software import planned_software
 from configurator.recipes.schema import Recipe
 
 
@@ -31,25 +31,18 @@ class Estimate:
         return max(sum(stage.values()) for stage in self.stage_gib)
 
 
-def planned_job(recipe: Recipe, values: Values) -> tuple[Job, Constants]:
-    software = planned_software(recipe)
-    constants = constants_for(values, recipe.cluster.gpu.generation, software.stack)
-    return job_of(recipe, software), constants
-
-
 def estimate(
-    recipes: Sequence[Recipe], calibration: Calibration, as_run: tuple[Job, Constants] | None = None
+    recipes: Sequence[Recipe], calibration: Calibration, as_run: Job | None = None
 ) -> list[Estimate]:
-    """Of legal recipes that differ in nothing but their layout and vocabulary padding.
+    """Return the estimates of legal recipes that differ only in layout and vocabulary padding.
 
     `as_run` is for a job whose software is not the one that we plan for.
     """
-    job, constants = as_run or planned_job(recipes[0], calibration.constants)
-    job = job.with_padding(np.array([recipe.model.padded_vocab or 0 for recipe in recipes]))
+    padding = np.array([recipe.model.padded_vocab or 0 for recipe in recipes])
+    job = replace(as_run or job_of(recipes[0]), padded_vocab=padding)
     shard = Shard(job, Layouts.of([recipe.layout for recipe in recipes]))
-    splits = [recipe.layout.chunk_layers or ((recipe.model.layers,),) for recipe in recipes]
-    stages = Stages.stacked([stages_of(split) for split in splits])
-    seconds = vars(step_time(shard, stages, constants))
+    stages = Stages.stacked([stages_of(job.stack, x.layout.chunk_layers) for x in recipes])
+    seconds = vars(step_time(shard, stages, constants_for(calibration.constants, job)))
     gib = {item: column / GIB for item, column in vars(memory(shard, stages)).items()}
     return [
         Estimate(

@@ -4,11 +4,19 @@ Megatron numbers ranks tp first, then cp, dp and pp; for experts etp, then ep, t
 a group is `size` ranks that lie `stride` apart.
 """
 
+from functools import cached_property
+
 import numpy as np
 
+from configurator.blocks.ops import Number
 from configurator.cost.constants import Constants
-from configurator.cost.job import Number, Shard
+from configurator.cost.shard import Shard
 from configurator.layouts.columns import Column
+
+
+def exposed_seconds(traffic: Number, cover: Number, hidden_share: Number) -> Number:
+    """Return what is left of traffic that overlaps with `cover` seconds of computation."""
+    return traffic - hidden_share * np.minimum(traffic, cover)
 
 
 class Group:
@@ -28,24 +36,25 @@ class Group:
             self.link_rate = self.link_rate * np.where(job.link_is_switched, 1, peers)
         self.network_rate = job.network_bytes_per_second * constants.network_efficiency
 
+    @cached_property
     def _latency(self) -> Number:
         c = self.constants
         on_link = c.link_latency_seconds * (np.log2(self.local) + (self.size > 1))
         return on_link + c.network_latency_seconds * np.sqrt(self.size / self.local - 1)
 
     def gather_seconds(self, whole_bytes: Number) -> Number:
-        """An all-gather or a reduce-scatter; an all-reduce is both.
+        """Return the time of an all-gather or a reduce-scatter; an all-reduce is both.
 
         Across nodes NCCL runs one ring for each local member, each through its own adapter.
         """
         across = np.minimum(self.link_rate, self.local * self.network_rate)
         rate = np.where(self.crosses, across, self.link_rate)
-        return whole_bytes * (1 - 1 / self.size) / rate + self._latency()
+        return whole_bytes * (1 - 1 / self.size) / rate + self._latency
 
     def all_to_all_seconds(self, sent_bytes: Number, network_share: Number = 1) -> Number:
         on_link = (self.local - 1) / (self.link_rate * self.constants.all_to_all_efficiency)
         on_network = (self.size - self.local) * network_share / self.network_rate
-        return sent_bytes / self.size * np.maximum(on_link, on_network) + self._latency()
+        return sent_bytes / self.size * np.maximum(on_link, on_network) + self._latency
 
     def send_seconds(self, sent_bytes: Number) -> Number:
         """Every member sends to the next, and the slowest pair sets the pace."""

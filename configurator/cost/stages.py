@@ -1,30 +1,43 @@
-"""What the cost formulas need to know about pipeline splits."""
+"""What the cost formulas need to know about pipeline splits.
+
+Which chunk is slowest, and at which moment a stage holds most, depends on what each kind of layer
+costs, and so on the layout. A split therefore lists every mix of kinds that could be the heaviest.
+With one kind of layer there is only one such mix.
+"""
 
 import functools
+import operator
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from configurator.cost.job import Shard
+from configurator.blocks.ops import Number
+from configurator.blocks.stack import Order, Stack
+from configurator.cost.shard import Shard
 from configurator.layouts.columns import Column
 from configurator.layouts.splits import ChunkLayers
 
 
 @dataclass(frozen=True)
 class Stages:
-    """The last axis of every array runs over layouts."""
+    """Mostly numbers of layers."""
 
+    layers: Column  # [kind, stage, layout]
+    in_flight: Column  # [kind, mix, stage, layout], summed over plenty of micro-batches
     # [stage, layout]
-    layers: Column
-    layers_in_flight: Column  # summed over micro-batches, when there are plenty of those
     largest_chunk: Column
     is_first: Column
     is_last: Column
-    # [layout]: the largest chunk of each round sets the pace
-    early_round_layers: Column
-    last_round_layers: Column
-    loss_chunk_layers: Column
+    # [kind, mix, layout]: one chunk from each round but the last, and one from the last
+    early_rounds: Column
+    last_round: Column
+    # [kind, layout]
+    loss_chunk: Column
+    all_layers: Column
+    # [layout]
+    round_layers: Column  # the largest chunk of each round, summed
     stall_layers: Column  # waited for in every micro-batch, where rounds differ in size
 
     def take(self, layouts: Column) -> "Stages":
@@ -32,81 +45,190 @@ class Stages:
 
     @classmethod
     def stacked(cls, parts: Sequence["Stages"]) -> "Stages":
-        """Side by side. One with fewer stages repeats its last, which changes no maximum."""
-        depth = max(len(part.layers) for part in parts)
-
-        def widened(array: Column) -> Column:
-            if array.ndim == 1 or len(array) == depth:
-                return array
-            return array[np.minimum(np.arange(depth), len(array) - 1)]
-
-        columns = ([widened(getattr(part, f.name)) for part in parts] for f in fields(cls))
-        return cls(*(np.concatenate(arrays, axis=-1) for arrays in columns))
+        """Return the splits side by side."""
+        return cls(*(_side_by_side([getattr(x, f.name) for x in parts]) for f in fields(cls)))
 
 
-def _layers_in_flight(chunks: Column) -> Column:
-    """The most layers whose activations each rank holds at once, in Megatron's 1F1B schedules."""
-    pp, vpp = chunks.shape
+def _side_by_side(arrays: Sequence[Column]) -> Column:
+    """Join along the last axis. Missing stages and mixes repeat the last: no maximum changes."""
+    for axis in range(arrays[0].ndim - 1):
+        indices = np.arange(max(array.shape[axis] for array in arrays))
+        arrays = [
+            array if array.shape[axis] == len(indices) else array.take(indices, axis, mode="clip")
+            for array in arrays
+        ]
+    return np.concatenate(arrays, axis=-1)
+
+
+def summed(layers: Column | Sequence[int], costs: Sequence[Number]) -> Number:
+    """Return the cost of so many layers of each kind."""
+    first, *others = (count * cost for count, cost in zip(layers, costs, strict=True))
+    return sum(others, first)
+
+
+def heaviest_sum(mixes: Column, costs: Sequence[Number]) -> Number:
+    """Return the cost of the costliest mix."""
+    return functools.reduce(np.maximum, (summed(mix, costs) for mix in mixes.swapaxes(0, 1)))
+
+
+def heaviest(mixes: Column, costs: Sequence[Number]) -> Column:
+    """Return the costliest mix, as [kind, layout]."""
+    if mixes.shape[1] == 1:
+        return mixes[:, 0]
+    return np.take_along_axis(mixes, summed(mixes, costs).argmax(axis=0)[None, None], axis=1)[:, 0]
+
+
+def largest_present(stages: Stages, costs: Sequence[Number]) -> Number:
+    """Return the cost of one layer of the costliest kind that each stage has."""
+    present = ((count > 0) * cost for count, cost in zip(stages.layers, costs, strict=True))
+    return functools.reduce(np.maximum, present)
+
+
+def _contenders(mixes: Column) -> Column:
+    """Return those of [kind, mix] that could be the costliest, whatever each kind costs."""
+    if len(mixes) == 1:
+        return np.asarray(mixes.max(axis=1, keepdims=True))
+    return _contenders_among(_distinct(mixes))
+
+
+def _distinct(mixes: Column) -> frozenset[tuple[float, ...]]:
+    return frozenset(zip(*mixes.tolist(), strict=True))
+
+
+@functools.lru_cache(maxsize=4096)
+def _contenders_among(mixes: frozenset[tuple[float, ...]]) -> Column:
+    """Return [kind, mix]. A mix loses to another, or a blend of two, with as many of every kind."""
+    kept: list[tuple[float, ...]] = []
+    for mix in sorted(mixes, reverse=True):
+        if not any(all(map(operator.ge, other, mix)) for other in kept):
+            kept.append(mix)
+            # With two kinds this leaves the convex hull. With more it leaves some that cannot win.
+            while len(kept) > 2 and _is_below_a_blend(kept[-2], kept[-3], kept[-1]):
+                del kept[-2]
+    return np.array(kept).T
+
+
+def _is_below_a_blend(mix: Sequence[float], a: Sequence[float], b: Sequence[float]) -> bool:
+    """Return whether the blend of `a` and `b` with as many of the first kind has as many of all."""
+    of_a, of_b = mix[0] - b[0], a[0] - mix[0]
+    counts = zip(mix, a, b, strict=True)
+    return a[0] > b[0] and all(n * (of_a + of_b) <= x * of_a + y * of_b for n, x, y in counts)
+
+
+def chunk_contents(order: Order, chunk_layers: ChunkLayers) -> Column:
+    """Return the layers of each chunk, as [kind, rank, chunk].
+
+    The split of an encoder-decoder counts the encoder's layers. The decoder's go with them in
+    proportion, which matters only to runs of other software: Megatron cannot pipeline them.
+    """
+    sizes = np.array(chunk_layers)
+    depth, is_kind = sizes.sum(), np.equal.outer(range(max(order) + 1), order)
+    before = np.concatenate([np.zeros((len(is_kind), 1)), is_kind.cumsum(axis=1)], axis=1)
+    ends = sizes.T.cumsum().reshape(sizes.T.shape).T
+    uncounted = before[:, -1] - before[:, depth]
+    return np.asarray(
+        before[:, ends] - before[:, ends - sizes] + uncounted[:, None, None] * sizes / depth
+    )
+
+
+def _in_flight(chunks: Column) -> Column:
+    """Return the layers whose activations a rank holds under 1F1B, as [kind, rank, moment]."""
+    _, pp, vpp = chunks.shape
     ranks = np.arange(pp)[:, None]
     if vpp == 1:
-        return np.asarray((chunks * (pp - ranks))[:, 0])
+        return np.asarray(chunks * (pp - ranks))
     # Interleaved: pp micro-batches pass one chunk before the next, in reverse going backward.
     # After its warm-up a rank alternates, and the mix of chunks repeats every pp * vpp steps.
     warmup = 2 * (pp - ranks - 1) + (vpp - 1) * pp
     order = np.arange(2 * pp * vpp + pp) // pp % vpp
-    made = np.cumsum(chunks[:, order], axis=1)
-    freed = np.cumsum(chunks[:, vpp - 1 - order], axis=1) - chunks[:, vpp - 1 - order]
-    steps = np.arange(pp * vpp)
-    return np.asarray((made[ranks, warmup + steps] - freed[:, steps]).max(axis=1))
+    made = np.cumsum(chunks[:, :, order], axis=2)
+    going_back = chunks[:, :, vpp - 1 - order]
+    freed = np.cumsum(going_back, axis=2) - going_back
+    # The mix changes evenly until either pass moves to another chunk, so only then can it peak.
+    turns = pp * np.arange(vpp)
+    steps = np.hstack([np.tile(turns, (pp, 1)), turns + (-warmup - 1) % pp])
+    return np.asarray(made[:, ranks, warmup + steps] - freed[:, ranks, steps])
 
 
-def _stall_layers(chunks: Column) -> float:
-    """A rank that is ahead by small chunks has to wait for the large ones of its neighbours.
+def _stall_layers(sizes: Column) -> float:
+    """Return how long a rank that is ahead by small chunks waits for its neighbours' large ones.
 
     The form comes from an event simulation of the schedule, which the tests repeat.
     """
-    pp, rounds = len(chunks), chunks.max(axis=0)
+    pp, rounds = len(sizes), sizes.max(axis=0)
     waited = (rounds.max() - rounds.min()) * (pp - rounds.min() - 2)
     # Chunks that are lighter than their round take up some of it.
-    slack = min(pp * rounds.sum() - chunks.sum(), 3)
+    slack = min(pp * rounds.sum() - sizes.sum(), 3)
     return float(max(waited - slack, 0) / pp)
 
 
+def _early_rounds(chunks: Column) -> Column:
+    """Return the sums of one chunk from each round but the last, as [kind, mix]."""
+    if len(chunks) == 1:
+        return np.asarray(chunks[:, :, :-1].max(axis=1).sum(axis=1, keepdims=True))
+    sums = np.zeros((len(chunks), 1))
+    # Rounds that offer the same chunks all have the same slowest one.
+    for in_round, repeats in Counter(map(_distinct, chunks.transpose(2, 0, 1)[:-1])).items():
+        added = repeats * _contenders_among(in_round)
+        sums = _contenders((sums[:, :, None] + added[:, None]).reshape(len(chunks), -1))
+    return sums
+
+
+def _heaviest_ranks(layers: Column, in_flight: Column, largest_chunk: Column) -> Column:
+    """Return the ends of the pipeline, and the ranks that no earlier one outweighs in every way."""
+    loads = np.vstack([layers, largest_chunk])
+    # [a, b]: a has as many layers as b, and for each of b's mixes in flight one that is as large.
+    outweighs = (loads[:, :, None] >= loads[:, None]).all(axis=0)
+    covers = (in_flight[:, :, None, :, None] >= in_flight[:, None, :, None, :]).all(axis=0)
+    is_lighter = np.triu(outweighs & covers.any(axis=0).all(axis=0), k=1)[:, :-1].any(axis=0)
+    return np.append(np.flatnonzero(~is_lighter), len(largest_chunk) - 1)
+
+
+def stages_of(
+    stack: Stack, chunk_layers: ChunkLayers | None, *, heaviest_only: bool = False
+) -> Stages:
+    """Return one split; None stands for no pipeline. `heaviest_only` drops the lighter stages."""
+    return _stages_of(stack.order, chunk_layers or ((stack.depth,),), heaviest_only)
+
+
 @functools.lru_cache(maxsize=4096)
-def stages_of(chunk_layers: ChunkLayers, *, heaviest_only: bool = False) -> Stages:
-    """One split. `heaviest_only` drops middle stages that another outweighs in every way."""
-    chunks = np.array(chunk_layers)
-    pp = len(chunks)
-    ranks = np.arange(pp)
-    loads = np.stack([chunks.sum(axis=1), _layers_in_flight(chunks), chunks.max(axis=1)], axis=1)
-    if heaviest_only and pp > 2:
-        # [a, b]: stage a, which comes earlier, carries at least as much as b.
-        outweighs = np.triu((loads[:, None] >= loads[None, :]).all(axis=2), k=1)
-        ranks = ranks[~outweighs.any(axis=0) | (ranks == pp - 1)]
-    layers, in_flight, largest = loads[ranks].T[:, :, None].astype(float)
-    pace = chunks.max(axis=0)
-    return Stages(
-        layers=layers,
-        layers_in_flight=in_flight,
-        largest_chunk=largest,
-        is_first=(ranks == 0)[:, None],
-        is_last=(ranks == pp - 1)[:, None],
-        early_round_layers=np.array([pace[:-1].sum()]),
-        last_round_layers=pace[-1:],
-        loss_chunk_layers=chunks[-1, -1:],
-        stall_layers=np.array([_stall_layers(chunks)]),
-    )
+def _stages_of(order: Order, chunk_layers: ChunkLayers, heaviest_only: bool) -> Stages:
+    sizes, chunks = np.array(chunk_layers), chunk_contents(order, chunk_layers)
+    layers, largest_chunk, moments = chunks.sum(axis=2), sizes.max(axis=1), _in_flight(chunks)
+    if len(chunks) == 1:
+        in_flight = moments.max(axis=2)[:, None]
+    else:
+        in_flight = _side_by_side([_contenders(x)[:, :, None] for x in moments.swapaxes(0, 1)])
+    pp = len(sizes)
+    ranks = _heaviest_ranks(layers, in_flight, largest_chunk) if heaviest_only else np.arange(pp)
+    one_split = {
+        "layers": layers[:, ranks],
+        "in_flight": in_flight[:, :, ranks],
+        "largest_chunk": largest_chunk[ranks].astype(float),
+        "is_first": ranks == 0,
+        "is_last": ranks == pp - 1,
+        "early_rounds": _early_rounds(chunks),
+        "last_round": _contenders(chunks[:, :, -1]),
+        "loss_chunk": chunks[:, -1, -1],
+        "all_layers": layers.sum(axis=1),
+        "round_layers": sizes.max(axis=0).sum(),
+        "stall_layers": _stall_layers(sizes),
+    }
+    return Stages(**{name: np.asarray(array)[..., None] for name, array in one_split.items()})
+
+
+def mean_stage(stack: Stack, pp: Column) -> Stages:
+    """Return a stage with its share of each kind and neither end; good for its parameters only."""
+    nowhere = np.zeros((1, len(pp)), dtype=bool)
+    layers = np.array(stack.counts)[:, None, None] / pp
+    return replace(stages_of(stack, None), layers=layers, is_first=nowhere, is_last=nowhere)
 
 
 def stage_parameters(shard: Shard, stages: Stages) -> tuple[Column, Column]:
-    """Dense and expert parameters on one GPU of each stage."""
-    job, words = shard.job, shard.word_parameters
+    """Return the dense and the expert parameters on one GPU of each stage."""
+    kinds, (first, last) = shard.layer_parameters, shard.end_parameters
     # A pipeline keeps a second copy of tied embeddings on its last stage.
-    own_output_layer = np.where(job.tied, shard.layouts.pp > 1, True)
-    output = words * own_output_layer + shard.vocab * job.output_bias + job.output_parameters
-    dense = (
-        stages.layers * shard.layer_parameters
-        + stages.is_first * (words + job.input_parameters)
-        + stages.is_last * output
-    )
-    return dense, stages.layers * shard.layer_expert_parameters
+    copy = shard.word_parameters * (shard.job.stack.output_layer.tied & (shard.layouts.pp > 1))
+    dense = summed(stages.layers, [kind.dense for kind in kinds])
+    dense = dense + stages.is_first * first + stages.is_last * (last + copy)
+    return dense, summed(stages.layers, [kind.expert for kind in kinds])

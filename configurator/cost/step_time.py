@@ -4,13 +4,14 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
+from configurator.blocks.ops import Number
 from configurator.cost import deepspeed
 from configurator.cost.constants import Constants
-from configurator.cost.job import Number, Shard
-from configurator.cost.layer_time import LayerTime
-from configurator.cost.network import Group
-from configurator.cost.stages import Stages, stage_parameters
-from configurator.layouts.columns import ALL_LAYERS, FULL, SELECTIVE, Column
+from configurator.cost.layer_time import LayerTime, Timer
+from configurator.cost.network import Group, exposed_seconds
+from configurator.cost.shard import Shard
+from configurator.cost.stages import Stages, heaviest, stage_parameters, summed
+from configurator.layouts.columns import Column, recomputed_share
 
 # Adam reads four fp32 values and writes three; then the norm, the clipping and the cast back.
 OPTIMIZER_BYTES_PER_PARAMETER = 28 + 4 + 8 + 6
@@ -40,55 +41,53 @@ class StepTime:
         return np.asarray(sum(getattr(self, item.name) for item in fields(self)))
 
 
+def recompute_seconds(shard: Shard, stages: Stages, layer: LayerTime) -> Number:
+    """Return what recomputation adds to the backward pass of a layer, on average."""
+    in_full = recomputed_share(shard.layouts, stages.round_layers / shard.layouts.vpp)
+    return in_full * layer.total.forward + shard.selectively_recomputed(layer.forward_by_module)
+
+
 def step_time(shard: Shard, stages: Stages, constants: Constants) -> StepTime:
     job, x, c, count = shard.job, shard.layouts, constants, shard.microbatches
-    layer = LayerTime(shard, c)
-    output_matmul, loss, output_tp = layer.output()
-    output_seconds = (output_matmul + loss + output_tp).both
+    timer = Timer(shard, c)
+    kinds, ends = timer.layers(stages.all_layers), timer.ends()
+    again = [recompute_seconds(shard, stages, kind) for kind in kinds]
+    seconds = [kind.total.both + more for kind, more in zip(kinds, again, strict=True)]
+    output_seconds = ends.total.both
 
-    pace_layers = stages.early_round_layers + stages.last_round_layers
-    some = np.minimum(x.recompute_layers * x.vpp / pace_layers, 1)
-    recomputed = (x.recompute == FULL) * np.where(x.recompute_layers == ALL_LAYERS, 1, some)
-    again = recomputed * layer.total.forward + (x.recompute == SELECTIVE) * layer.selective_seconds
-    layer_seconds = layer.total.both + again
-
-    # The last round waits either for its largest chunk, or for the one with the loss.
-    spare_layers = stages.last_round_layers - stages.loss_chunk_layers
-    hop = _pipeline_hop_seconds(shard, c, pace_layers * layer_seconds)
+    # Each round waits for its slowest chunk. The last may wait for the one with the loss instead.
+    early, last = heaviest(stages.early_rounds, seconds), heaviest(stages.last_round, seconds)
+    rounds_seconds = summed(early + last, seconds)
+    hop = _pipeline_hop_seconds(shard, c, rounds_seconds)
     spared_hop = hop / 2  # the chunk with the loss has only one neighbour
-    loss_is_slowest = output_seconds - spared_hop * (x.pp > 2) >= spare_layers * layer_seconds
-    layers = pace_layers - loss_is_slowest * spare_layers
-    period = layers * layer_seconds + loss_is_slowest * output_seconds
+    spare_seconds = summed(last - stages.loss_chunk, seconds)
+    loss_is_slowest = output_seconds - spared_hop * (x.pp > 2) >= spare_seconds
+    layers = early + np.where(loss_is_slowest, stages.loss_chunk, last)
+    period = summed(layers, seconds) + loss_is_slowest * output_seconds
     # One micro-batch has to cross the whole pipeline, in pieces of 1 / vpp.
-    crossing = job.layers * layer_seconds + output_seconds
+    crossing = summed(stages.all_layers, seconds) + output_seconds
     bubble = np.maximum(crossing - period, 0) / x.vpp + (x.pp - 1) * hop
-    bubble = bubble + count * stages.stall_layers * layer_seconds
+    bubble = bubble + count * stages.stall_layers / stages.round_layers * rounds_seconds
 
-    layer_runs, output_runs = count * layers, count * loss_is_slowest
+    items = {item.name: np.zeros(len(x)) for item in fields(StepTime)}
+    for runs, part in zip([*layers, loss_is_slowest], [*kinds, ends], strict=True):
+        for item, passes in part.items.items():
+            items[item] += count * runs * passes.both
+    items["recompute"] = count * summed(layers, again)
+    items["launch"] += c.step_launch_seconds
+    items["pp"] = count * (x.vpp * hop - spared_hop * (loss_is_slowest | (x.pp == 2)))
+    items["pp"] += _tied_embedding_seconds(shard, c)
+    items["bubble"] = bubble
     dense, expert = (held.max(axis=0) for held in stage_parameters(shard, stages))
-    forward_seconds = layers * layer.total.forward
-    items = {
-        "matmul": layer_runs * layer.matmul.both + output_runs * output_matmul.both,
-        "attention": layer_runs * layer.attention.both,
-        "memory_bound": layer_runs * layer.memory_bound.both + output_runs * loss.both,
-        "recompute": layer_runs * again,
-        "launch": layer_runs * layer.launch.both + c.step_launch_seconds,
-        "tp": layer_runs * layer.tp.both + output_runs * output_tp.both,
-        "cp": layer_runs * layer.cp.both,
-        "ep": layer_runs * layer.ep.both,
-        "pp": count * (x.vpp * hop - spared_hop * (loss_is_slowest | (x.pp == 2)))
-        + _tied_embedding_seconds(shard, c),
-        "bubble": bubble,
-        "dp": _replica_seconds(shard, c, dense, expert, forward_seconds, period - forward_seconds),
-        "optimizer": _optimizer_seconds(shard, c, dense, expert),
-        "offload": np.zeros(len(x)),
-    }
-    if np.any(job.runs_transformers):
-        traffic = deepspeed.replica_seconds(shard, c, forward_seconds, period - forward_seconds)
-        items["dp"] = np.where(job.runs_transformers, traffic, items["dp"])
+    forward = summed(layers, [kind.total.forward for kind in kinds])
+    if job.transformers_model:
+        items["dp"] = deepspeed.replica_seconds(shard, c, forward, period - forward)
         items["offload"] = deepspeed.offload_seconds(shard)
+    else:
+        items["dp"] = _replica_seconds(shard, c, dense, expert, forward, period - forward)
+    items["optimizer"] = _optimizer_seconds(shard, c, dense, expert)
     items["stragglers"] = sum(items.values()) * c.straggler_share * np.log2(job.gpus)
-    return StepTime(**{name: seconds * c.pace for name, seconds in items.items()})
+    return StepTime(**{name: column * c.pace for name, column in items.items()})
 
 
 def _pipeline_group(shard: Shard, constants: Constants) -> Group:
@@ -97,10 +96,11 @@ def _pipeline_group(shard: Shard, constants: Constants) -> Group:
 
 
 def _pipeline_hop_seconds(shard: Shard, c: Constants, period: Number) -> Number:
-    """For one chunk: its activations forward and their gradients back."""
+    """Return the time to send one chunk's activations forward and their gradients back."""
     job, x = shard.job, shard.layouts
-    boundary_bytes = shard.tokens * job.hidden * job.value_bytes
-    boundary_bytes = boundary_bytes / np.where(job.slices_pipeline_sends, shard.tp, shard.sp)
+    sent = job.stack.hidden_states
+    boundary_bytes = shard.rows(sent) * sent.width * job.value_bytes
+    boundary_bytes = boundary_bytes / np.where(job.traits.slices_pipeline_sends, shard.tp, shard.sp)
     sending = 2 * _pipeline_group(shard, c).send_seconds(boundary_bytes)
     # Only the interleaved schedule sends while it computes.
     hidden = c.pp_hidden * (x.vpp > 1) * np.minimum(sending, period / x.vpp)
@@ -108,18 +108,19 @@ def _pipeline_hop_seconds(shard: Shard, c: Constants, period: Number) -> Number:
 
 
 def _tied_embedding_seconds(shard: Shard, c: Constants) -> Number:
-    """The first and the last stage sum the gradients of their two copies."""
+    """Return the time in which the first and the last stage sum their copies' gradients."""
     gradient_bytes = shard.word_parameters * shard.job.grad_bytes
-    return shard.job.tied * _pipeline_group(shard, c).send_seconds(gradient_bytes)
+    tied = shard.job.stack.output_layer.tied
+    return tied * _pipeline_group(shard, c).send_seconds(gradient_bytes)
 
 
 def _replica_seconds(
     shard: Shard, c: Constants, dense: Column, expert: Column, forward: Number, backward: Number
 ) -> Number:
-    """Reducing gradients and gathering weights; `forward` and `backward` are of one micro-batch."""
+    """Return the time to reduce gradients and gather weights, given one micro-batch's passes."""
     job, x = shard.job, shard.layouts
     groups = [(Group(shard, c, shard.replicas, x.tp), dense)]
-    if shard.has_experts:
+    if np.any(expert):
         groups.append((Group(shard, c, shard.expert_replicas, x.ep * x.etp), expert))
 
     def collective(bytes_each: Number) -> Number:
@@ -129,7 +130,7 @@ def _replica_seconds(
     window = 1 + (np.minimum(x.pp, shard.microbatches) - 1) * (1 - 1 / x.vpp)
 
     def exposed(traffic: Number, cover: Number) -> Number:
-        return traffic - c.dp_hidden * job.dp_overlap * np.minimum(traffic, window * cover)
+        return exposed_seconds(traffic, window * cover, c.dp_hidden * job.software.dp_overlap)
 
     reduce = collective(job.grad_bytes)
     gather = collective(job.value_bytes - job.fp8 * (x.zero == 1))
@@ -152,12 +153,14 @@ def _optimizer_seconds(shard: Shard, c: Constants, dense: Column, expert: Column
 
 
 def time_floor_seconds(shard: Shard, constants: Constants) -> Column:
-    """No split, interleaving, ZeRO stage or recomputation takes a step below this."""
-    job, x = shard.job, shard.layouts
-    layer = LayerTime(shard, constants)
-    output_matmul, loss, output_tp = layer.output()
-    work = job.layers * layer.total.both + (output_matmul + loss + output_tp).both
-    most_chunks = np.where(shard.microbatches % x.pp == 0, (job.layers + 2) // x.pp, 1)
+    """Return seconds that a step takes under any split, interleaving, ZeRO and recomputation.
+
+    Wherever the kinds of layer stand, the slowest chunks take at least a stage's mean share.
+    """
+    job, x, timer = shard.job, shard.layouts, Timer(shard, constants)
+    seconds = [kind.total.both for kind in timer.layers(job.stack.counts)]
+    work = summed(job.stack.counts, seconds) + timer.ends().total.both
+    most_chunks = np.where(shard.microbatches % x.pp == 0, (len(job.stack.order) + 2) // x.pp, 1)
     turns = shard.microbatches + (x.pp - 1) / np.maximum(most_chunks, 1)
     slowdown = constants.pace * (1 + constants.straggler_share * np.log2(job.gpus))
     return np.asarray(work / x.pp * turns * slowdown)

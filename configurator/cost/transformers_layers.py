@@ -4,9 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from configurator.blocks.ops import ETP, FP32_BYTES, TP, Block, Number, Scores
+from configurator.blocks.stack import Layer
 from configurator.cost import deepspeed
-from configurator.cost.job import FP32_BYTES, Number, Shard
+from configurator.cost.shard import Shard
+from configurator.cost.stages import summed
 from configurator.layouts.columns import FULL
+from configurator.recipes.schema import Model
 
 
 class Passing(NamedTuple):
@@ -17,65 +21,70 @@ class Passing(NamedTuple):
     backward: Number  # what one layer's backward pass adds to the activations
 
 
-def _norm(shard: Shard, stream_bytes: Number) -> Number:
-    """Bytes a value. RMSNorm is several operations in fp32, and keeps both sides of its scaling."""
-    job = shard.job
-    scaled = np.where(job.zero_centered_norm, FP32_BYTES, stream_bytes)
-    return np.where(
-        job.rms_norm,
-        FP32_BYTES + scaled,
-        np.where(job.zero_centered_norm, FP32_BYTES, stream_bytes),
-    )
+def _norm_bytes(model: Model, stream_bytes: Number) -> Number:
+    """Return the bytes a value. RMSNorm works in fp32, and keeps both sides of its scaling."""
+    scaled = FP32_BYTES if model.zero_centered_norm else stream_bytes
+    return FP32_BYTES + scaled if model.norm == "rmsnorm" else scaled
 
 
-def passing(shard: Shard) -> Passing:
+def passing(shard: Shard, model: Model) -> Passing:
     job, value, casts = shard.job, shard.job.value_bytes, deepspeed.autocasts(shard)
     stream = np.where(casts, FP32_BYTES, value)
     casts = casts & (value < FP32_BYTES)
-    norm = _norm(shard, stream)
+    norm, dropout, hidden = _norm_bytes(model, stream), model.dropout > 0, model.hidden
 
-    def sublayer_input(products: Number) -> Number:
-        """Under autocast each product casts the same input again."""
-        copies = value * np.where(casts, products, 1)
-        return job.hidden * (job.norms_per_sublayer * norm + copies + job.dropout)
+    def block_input(gemms: int) -> Number:
+        """Return the bytes a token. Under autocast each GEMM casts the same input again."""
+        norms = 2 if model.norm_placement == "both" else 1
+        return hidden * (norms * norm + value * np.where(casts, gemms, 1) + dropout)
 
-    def attention(queries: Number, keys: Number) -> Number:
-        # Given a mask, as for a window, each KV head is first repeated for its queries.
-        key_width = np.where(
-            job.windowed | np.logical_not(job.fused_attention), shard.query_width, shard.key_width
-        )
-        saved = queries * (sublayer_input(3) + (3 * value + job.qk_norm * norm) * shard.query_width)
-        saved = saved + keys * (2 * value * key_width + job.qk_norm * norm * shard.key_width)
-        score = FP32_BYTES + value + job.score_dropout * (1 + value)
-        row = np.where(job.fused_attention, FP32_BYTES, score * keys / shard.layouts.mbs)
-        mask = job.windowed * value * keys / shard.layouts.mbs
-        return saved + queries * (shard.heads * row + mask)
+    def attention(op: Scores) -> Number:
+        query, key, keys = op.query.width, op.key.width, shard.length(op.key.rows)
+        is_masked = 0 < op.window < keys
+        # Given a mask, each KV head is first repeated for its queries.
+        repeated = np.where(is_masked | np.logical_not(job.software.fused_attention), query, key)
+        score = FP32_BYTES + value + op.dropout * (1 + value)
+        scores = op.query.heads * np.where(job.software.fused_attention, FP32_BYTES, score * keys)
+        per_query = block_input(3) + (3 * value + model.qk_norm * norm) * query
+        per_query = per_query + scores + is_masked * value * keys
+        per_key = 2 * value * repeated + model.qk_norm * norm * key
+        return shard.rows(op.query) * per_query + shard.rows(op.key) * per_key
 
-    # An encoder-decoder also drops values between the FFN's two products.
-    inner = value * (2 + 2 * job.gated) + (job.decoder_seq > 0) * job.dropout * (1 + value)
-    # Autocast leaves the experts' grouped products in fp32. The router keeps three fp32 rows.
-    expert = stream * ((2 + 2 * job.gated) * job.expert_ffn + 2 * job.hidden)
-    routed = job.top_k * (expert + value * job.hidden) + 3 * FP32_BYTES * job.experts
-    ffn = sublayer_input(1 + job.gated) + inner * shard.dense_ffn + routed
-    tokens, targets = shard.tokens, shard.decoder_tokens
-    layer = attention(tokens, tokens) + tokens * ffn
-    if shard.has_decoder:
-        decoder = attention(targets, targets) + attention(targets, tokens) + targets * ffn
-        layer = layer + job.decoder_layers_per_layer * decoder
-    # Autocast keeps a 16-bit copy of each weight for as long as the activations.
-    layer = layer + casts * value * (shard.layer_parameters + shard.layer_expert_parameters)
+    def ffn(block: Block) -> Number:
+        """Return the bytes a token."""
+        # An encoder-decoder also drops values between the two GEMMs.
+        inner = value * (2 + 2 * model.gated) + (model.decoder_layers > 0) * dropout * (1 + value)
+        # Autocast leaves the experts' grouped GEMMs in fp32. The router keeps three fp32 rows.
+        expert = stream * ((2 + 2 * model.gated) * sum(block.input_widths(ETP)) + 2 * hidden)
+        routed = model.top_k * (expert + value * hidden) + 3 * FP32_BYTES * model.experts
+        return block_input(1 + model.gated) + inner * sum(block.input_widths(TP)) + routed
 
-    recomputes = shard.layouts.recompute == FULL
-    checkpoint = (tokens + job.decoder_layers_per_layer * targets) * stream * job.hidden
-    closing = shard.output_tokens * job.hidden * (norm + value * (1 + 3 * job.output_transform))
+    def saved(layer: Layer) -> Number:
+        *attentions, last = layer.blocks
+        total = sum(attention(op) for block in attentions for op in block.scores)
+        # Autocast keeps a 16-bit copy of each weight for as long as the activations.
+        copies = casts * value * shard.parameters(layer.ops).total
+        return total + shard.rows(layer.input) * ffn(last) + copies
+
+    def working(layer: Layer) -> Number:
+        *attentions, last = layer.blocks
+        routed = model.top_k * max([hidden, *last.input_widths(ETP)])
+        widest = 2 * value * max([routed, *last.input_widths(TP)]) + 2 * FP32_BYTES * hidden
+        ops = (op for block in attentions for op in block.scores)
+        scores = np.max([op.query.heads * shard.length(op.key.rows) for op in ops], axis=0)
+        unfused = np.where(job.software.fused_attention, 0, 2 * FP32_BYTES * scores)
+        return shard.rows(layer.input) * np.maximum(widest, unfused)
+
+    kinds, output = job.stack.kinds, job.stack.output_layer
+    recomputes, is_bert = shard.layouts.recompute == FULL, model.architecture == "encoder"
+    kept = [np.where(recomputes, stream * shard.values(x.input), saved(x)) for x in kinds]
+    backward = np.max([working(x) + recomputes * saved(x) for x in kinds], axis=0)
+    closing = shard.values(output.input) * (norm + value * (1 + 3 * is_bert))
     closing = closing + casts * value * shard.word_parameters
-    widest = np.maximum(shard.dense_ffn, job.top_k * np.maximum(job.expert_ffn, job.hidden))
-    scores = np.where(job.fused_attention, 0, 2 * FP32_BYTES * shard.heads * job.seq)
-    working = tokens * np.maximum(2 * value * widest + 2 * FP32_BYTES * job.hidden, scores)
     # The loss's backward pass has the log-softmax and two gradients at once; but for BERT, in fp32.
-    logit_bytes = 3 * np.where(job.output_transform, stream, FP32_BYTES)
+    logit_bytes = 3 * (stream if is_bert else FP32_BYTES)
     return Passing(
-        activations=job.layers * np.where(recomputes, checkpoint, layer) + closing,
-        logits=shard.output_tokens * shard.vocab * logit_bytes,
-        backward=working + recomputes * layer + stream * shard.word_parameters,
+        activations=summed(job.stack.counts, kept) + closing,
+        logits=shard.values(output.output) * logit_bytes,
+        backward=backward + stream * shard.word_parameters,
     )

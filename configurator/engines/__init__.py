@@ -1,10 +1,12 @@
 """Engines turn a recipe into a `Command`, and declare the layouts that they can run."""
 
 import importlib
+from dataclasses import replace
 
-from configurator.engines.command import Engine
+from configurator.engines.command import Command, Engine
 from configurator.layouts.columns import AXES
 from configurator.layouts.rules import Rule
+from configurator.megatron.releases import at_least, releases_from, series
 from configurator.recipes.schema import Recipe
 
 
@@ -15,8 +17,37 @@ def engine_for(recipe: Recipe) -> Engine:
     return engine
 
 
+def command_of(recipe: Recipe) -> Command:
+    return engine_for(recipe).command(recipe)
+
+
 def rules_for(recipe: Recipe) -> tuple[Rule, ...]:
     return engine_for(recipe).rules
+
+
+def on_oldest_release(recipe: Recipe) -> Recipe:
+    """Return the recipe for the first release, from its own on, at which its engine can run it."""
+    engine = engine_for(recipe)
+    for release in releases_from(recipe.launch.megatron):
+        option = replace(recipe, launch=replace(recipe.launch, megatron=release))
+        if engine.suits_release(option):
+            return option
+    return recipe
+
+
+def release_refusals(recipe: Recipe, release: str) -> list[str]:
+    """Return why a job that was written from the recipe would not start on a release."""
+    own = recipe.launch.megatron
+    if recipe.launch.engine not in ("megatron-core", "megatron-lm"):  # Bridge brings its own
+        return []
+    reasons = (
+        engine_for(recipe).later_release_obstacles(recipe, release)
+        if at_least(release, own)
+        else [
+            f"it is written for {series(own)} and later; export it with megatron={series(release)}"
+        ]
+    )
+    return [f"Megatron {series(release)} cannot run this job: {reason}" for reason in reasons]
 
 
 def axes_for(recipe: Recipe) -> tuple[str, ...]:

@@ -5,16 +5,17 @@ from configurator.engines.bridge_settings import attention_environment, planned_
 from configurator.engines.command import MEGATRON_METRICS, Command, Engine, Folder, Support, Under
 from configurator.engines.environment import ENVIRONMENT_RULES, environment
 from configurator.engines.megatron_data import data_warnings
-from configurator.engines.megatron_flags import estimate_follows
 from configurator.engines.megatron_saving import SAVE_RULE
-from configurator.engines.megatron_support import core_obstacles, core_substitutions
 from configurator.engines.shipped_fixes import FIXES_FOLDER, fixes_files
 from configurator.errors import shown
 from configurator.layouts.rules import RULES
+from configurator.megatron.flags import estimate_follows
+from configurator.megatron.releases import OLDEST
+from configurator.megatron.support import core_obstacles, core_substitutions, exact_release_hints
 from configurator.recipes.schema import Recipe
 
 CHECKOUT = "BRIDGE_PATH"
-COMMIT = "067f987df03b8355b03192d88d70f1709fedf51a"  # of version 0.7.0; the keys are checked on it
+COMMIT = "067f987df03b8355b03192d88d70f1709fedf51a"  # 0.7.0, whose runner is checked too
 RUNNER = "scripts/training/run_recipe.py"
 # A bare GPTModelProvider, which overrides can make into any decoder that megatron-core can build.
 # The recipes that are named after a model fetch its shape from the hub, often behind a licence.
@@ -102,10 +103,13 @@ def _clashes(recipe: Recipe) -> list[str]:
 def support(recipe: Recipe) -> Support:
     if obstacles := _obstacles(recipe):
         return Support((), tuple(obstacles), ())
-    substitutions = core_substitutions(recipe.model)
+    substitutions = core_substitutions(recipe)
     if recipe.model.scaled_embeddings:
         substitutions.append("embeddings that are not scaled by sqrt(hidden)")
-    return Support(tuple(substitutions), (), (*data_warnings(recipe), *_clashes(recipe)))
+    warnings = [*data_warnings(recipe), *_clashes(recipe), *exact_release_hints(recipe)]
+    if recipe.launch.megatron != OLDEST:
+        warnings.append("Megatron-Bridge runs on its own megatron-core, of 0.20 or later.")
+    return Support(tuple(substitutions), (), tuple(warnings))
 
 
 ENGINE = Engine(
@@ -113,4 +117,5 @@ ENGINE = Engine(
     support=support,
     command=command,
     refusals=refusals,
+    suits_release=lambda r: not exact_release_hints(r),  # its own is late enough for any of them
 )

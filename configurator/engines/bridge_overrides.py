@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from configurator.engines.command import Under, Word
 from configurator.files.reading import escape_interpolations
 
 # A value of None leaves the key as the base recipe has it; NULL clears it.
@@ -16,26 +17,15 @@ _BEFORE_QUOTE = re.compile(r"(\\*)('|\Z)")
 
 
 @dataclass(frozen=True)
-class Below:
-    """A path below the folder that a variable names. OmegaConf joins the two in the job.
-
-    Joined by the shell, the folder's name would have to survive Hydra's grammar unquoted.
-    """
-
-    variable: str
-    name: str
-
-
-@dataclass(frozen=True)
 class Imported:
     """A Python object, which Bridge finds by its dotted name."""
 
     name: str
 
 
-def path_from_launch(path: str) -> str | Below:
-    """The runner moves into its checkout before it reads a path, but leaves PWD as it was."""
-    return path if path.startswith("/") or "://" in path else Below("PWD", path)
+def path_from_launch(path: str) -> Word:
+    """Return a path that starts at PWD, which the runner keeps as it moves into its checkout."""
+    return path if path.startswith("/") or "://" in path else Under("PWD", path)
 
 
 def _quoted(text: str) -> str:
@@ -47,13 +37,15 @@ def _quoted(text: str) -> str:
 def _written(value: Any) -> str:
     if value is NULL:
         return "null"
-    if isinstance(value, Below):
+    if isinstance(value, Under):
+        # OmegaConf joins the two in the job. Joined by the shell, the folder's name would have to
+        # survive Hydra's grammar unquoted.
         return _quoted(f"${{oc.env:{value.variable}}}/{escape_interpolations(value.name)}")
     if isinstance(value, Imported):
         return f"{{_target_:{value.name},_call_:false}}"
     if isinstance(value, str):
         return value if _PLAIN_WORD.fullmatch(value) else _quoted(escape_interpolations(value))
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return f"[{','.join(map(_written, value))}]"
     return str(value).lower()
 

@@ -10,6 +10,7 @@ from configurator.recipes.schema import Recipe
 
 JOB_FOLDER = "JOB_DIR"  # every launcher sets it to the folder of the launch files
 RECIPE_NAME = "recipe.yaml"
+SCRIPT_NAME = "launch.sh"
 
 _NUMBER = r"([0-9.]+(?:[eE][-+]?[0-9]+)?)"
 TRAINER_METRICS = {x: f" {x}={_NUMBER}" for x in ("loss", "lr", "step_seconds", "validation_loss")}
@@ -30,6 +31,7 @@ class Under(NamedTuple):
 
 
 Word = str | Under
+Message = tuple[tuple[Word, ...], ...]  # lines of words
 
 
 class Folder(NamedTuple):
@@ -40,6 +42,15 @@ class Folder(NamedTuple):
 class Program(NamedTuple):
     name: str
     if_missing: str  # what to tell someone who does not have it on PATH
+
+
+class ReleaseCase(NamedTuple):
+    """What is particular to a command on some releases of Megatron."""
+
+    series: tuple[str, ...]  # such as 0.18. The last case also takes all later ones.
+    entry_point: Word
+    arguments: tuple[Word, ...]  # they go before those that all releases share
+    refusal: Message = ()  # why the job cannot run there, and the way out
 
 
 @dataclass(frozen=True)
@@ -59,6 +70,14 @@ class Command:
     task_per_gpu: bool = False  # it reads Slurm's variables, so there srun starts every rank
     log_metrics: Mapping[str, str] = field(default_factory=dict)  # patterns with one group each
     python_path: tuple[str, ...] = ()  # folders in the job's folder that lead PYTHONPATH
+    # The first is the recipe's own release, which `entry_point` and `arguments` are for.
+    release_cases: tuple[ReleaseCase, ...] = ()
+    first_version: str = ""  # the series of the first case, or a patch release in it
+    if_too_old: Message = ()  # the refusal of earlier versions
+
+    @property
+    def shared_arguments(self) -> Sequence[Word]:
+        return self.arguments[len(self.release_cases[0].arguments) if self.release_cases else 0 :]
 
 
 class Support(NamedTuple):
@@ -76,3 +95,5 @@ class Engine(NamedTuple):
     refusals: Callable[[Recipe], Sequence[str]] = lambda _: ()  # what no layout can mend
     search_values: Callable[[Recipe], Pins] = lambda _: {}  # where they differ from Megatron's
     plan_notes: Callable[[Recipe], Sequence[str]] = lambda _: ()  # to know before launching
+    suits_release: Callable[[Recipe], bool] = lambda _: True  # the recipe's release of Megatron
+    later_release_obstacles: Callable[[Recipe, str], Sequence[str]] = lambda recipe, release: ()

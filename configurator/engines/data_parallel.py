@@ -3,7 +3,8 @@
 import numpy as np
 
 from configurator.cost.deepspeed import host_bytes
-from configurator.cost.job import GIB, Shard, job_of
+from configurator.cost.job import GIB, job_of
+from configurator.cost.shard import Shard
 from configurator.layouts.columns import (
     ALL_LAYERS,
     ON_DEVICE,
@@ -14,7 +15,6 @@ from configurator.layouts.columns import (
     Layouts,
 )
 from configurator.layouts.rules import RULES, Rule
-from configurator.layouts.software import planned_software
 from configurator.layouts.space import Pins
 from configurator.recipes.schema import OFFLOAD_MODES, Layout, Recipe
 
@@ -23,9 +23,9 @@ _SHARED_WITH_MEGATRON = ("batch", "sequence_parallel_tp")
 
 
 def host_memory_gib(recipe: Recipe, x: Layouts) -> Column:
-    """What one node needs beside its cards. Only `zero` and `offload` bear on it."""
+    """Return the host memory that one node needs. Only `zero` and `offload` bear on it."""
     plain = Layouts.of([Layout()] * len(x)).replace(zero=x.zero, offload=x.offload)
-    return np.asarray(host_bytes(Shard(job_of(recipe, planned_software(recipe)), plain)) / GIB)
+    return np.asarray(host_bytes(Shard(job_of(recipe), plain)) / GIB)
 
 
 def _unsplit(axis: str) -> Rule:

@@ -13,8 +13,8 @@ from configurator.engines.command import (
 from configurator.engines.environment import ENVIRONMENT_RULES, environment
 from configurator.engines.megatron_data import names_text, tokenizer_obstacles
 from configurator.engines.megatron_saving import SAVE_RULE
-from configurator.engines.megatron_support import core_obstacles, core_substitutions
 from configurator.layouts.rules import RULES, Rule
+from configurator.megatron.support import core_obstacles, core_substitutions, exact_release_hints
 from configurator.recipes.schema import Recipe
 
 _NOT_ON_PATH = (
@@ -53,7 +53,7 @@ def support(recipe: Recipe) -> Support:
     )
     if names_text(recipe) and not recipe.training.tokenizer:
         warnings += ("Text data needs a tokenizer before the job can start. Set tokenizer=.",)
-    return Support(tuple(core_substitutions(recipe.model)), (), warnings)
+    return Support(tuple(core_substitutions(recipe)), (), (*warnings, *exact_release_hints(recipe)))
 
 
 def plan_notes(recipe: Recipe) -> list[str]:

@@ -1,20 +1,16 @@
-"""Data, tokenizer, validation and checkpoints on Megatron-LM's command line."""
+"""The paths of data, tokenizer and checkpoints on Megatron-LM's command line."""
 
 from pathlib import Path
 
 from configurator.engines import synthetic_corpus
 from configurator.engines.command import JOB_FOLDER, Under, Word
-from configurator.engines.megatron_flags import Flags
+from configurator.megatron.releases import at_least, null_tokenizer_extra_ids
+from configurator.megatron.run_length import steps_to_run
+from configurator.megatron.setting import FlagValues
 from configurator.recipes.schema import Recipe
 
 CORPUS_SCRIPT = "synthetic_corpus.py"
 _CORPUS_FOLDER = "synthetic"
-# Megatron indexes every sample of the run before its first step, and on its short synthetic
-# documents also every 2048 tokens. This many entries take about 3 GB and half a minute.
-SHORT_RUN_STEPS = 200  # up to here, as in a trial, every step is logged
-MAX_SYNTHETIC_INDEX_ENTRIES = 300_000_000
-SHORTENED_SYNTHETIC_STEPS = 1000
-TIMEOUT_MINUTES = 120
 
 
 def needs_corpus(recipe: Recipe) -> bool:
@@ -31,18 +27,21 @@ def corpus_command(recipe: Recipe) -> list[Word]:
     return ["python3", script, folder, str(recipe.model.vocab)]
 
 
-def steps_to_run(recipe: Recipe) -> int:
-    training = recipe.training
-    entries = training.steps * training.gbs * max(training.seq // 2048, 1)
-    if training.data or entries <= MAX_SYNTHETIC_INDEX_ENTRIES:
-        return training.steps
-    return min(training.steps, SHORTENED_SYNTHETIC_STEPS)
-
-
 def data_obstacles(recipe: Recipe) -> list[str]:
     if needs_corpus(recipe) and recipe.model.vocab < synthetic_corpus.TOKENS:
         return [f"synthetic data needs model.vocab of {synthetic_corpus.TOKENS} or more; set data="]
     return tokenizer_obstacles(recipe)
+
+
+def release_obstacles(recipe: Recipe, release: str) -> list[str]:
+    training = recipe.training
+    is_masked = training.data and recipe.model.architecture != "decoder"
+    if is_masked and (training.tokenizer or "").endswith(".model") and at_least(release, "0.17"):
+        return [
+            "from 0.17 on, Megatron-LM has no masking tokens for a SentencePiece file; give a "
+            "Hugging Face folder as tokenizer="
+        ]
+    return []
 
 
 def tokenizer_obstacles(recipe: Recipe) -> list[str]:
@@ -75,6 +74,11 @@ def data_warnings(recipe: Recipe) -> list[str]:
             "Megatron's T5 data needs a tokenizer with start and end tokens. Google's T5 "
             "tokenizers have no start token until bos_token is set in tokenizer_config.json."
         )
+    if paths and (training.tokenizer or "").endswith(".txt"):
+        warnings.append(
+            "For a WordPiece file, Megatron from 0.17 on also loads bert-large-uncased from the "
+            "Hugging Face hub or its cache. A Hugging Face folder as tokenizer= needs neither."
+        )
     others = (training.tokenizer, training.checkpoints.folder, recipe.launch.megatron_path)
     if any(path and path.startswith("~/") for path in (*paths, *others)):
         warnings.append("A path that starts with ~/ is passed on as it is: ~ will not be expanded.")
@@ -85,28 +89,32 @@ def _as_value(path: str) -> str:
     return f"./{path}" if path.startswith("-") else path
 
 
-def _tokenizer_flags(recipe: Recipe) -> Flags:
+def _tokenizer_flags(recipe: Recipe, release: str) -> FlagValues:
     model, training = recipe.model, recipe.training
-    name = training.tokenizer if training.data else None
-    if not name and model.architecture == "decoder":
-        # This tokenizer adds one entry, for the end of a document.
-        return {"--tokenizer-type": "NullTokenizer", "--vocab-size": model.vocab - 1}
+    name, is_masked = training.tokenizer if training.data else None, model.architecture != "decoder"
+    if not name and not is_masked:
+        size = model.vocab - null_tokenizer_extra_ids(release)
+        return {"--tokenizer-type": "NullTokenizer", "--vocab-size": size}
     # Corrupting 15% of a text makes about one span for every 25 tokens.
     sentinels = max(training.seq // 10, 16) if model.architecture == "encoder_decoder" else None
+    special = sentinels and [f"<extra_id_{n}>" for n in range(sentinels)]
+    is_first_release = not at_least(release, "0.17")
     if name and name.endswith((".txt", ".model")):
         wordpiece = name.endswith(".txt")
+        # The newer loaders need the Hugging Face hub for the one, and cannot mask with the other.
+        is_legacy = is_first_release and (wordpiece or is_masked)
         return {
-            # The newer loaders need the Hugging Face hub for these, and lack the masking tokens.
-            "--legacy-tokenizer": wordpiece or model.architecture != "decoder",
+            "--legacy-tokenizer": is_legacy,
             "--tokenizer-type": "BertWordPieceLowerCase" if wordpiece else "SentencePieceTokenizer",
             "--vocab-file" if wordpiece else "--tokenizer-model": _as_value(name),
-            "--vocab-extra-ids": sentinels,
+            "--vocab-extra-ids": sentinels if is_legacy else None,
+            "--tokenizer-special-tokens": None if is_legacy else special,
         }
     return {
         "--tokenizer-type": "HuggingFaceTokenizer",
         "--tokenizer-model": _as_value(name) if name else Under(JOB_FOLDER, _CORPUS_FOLDER),
-        "--tokenizer-hf-use-fast": True,
-        "--tokenizer-special-tokens": sentinels and [f"<extra_id_{n}>" for n in range(sentinels)],
+        "--tokenizer-hf-use-fast": is_first_release,  # the default of the later ones
+        "--tokenizer-special-tokens": special,
     }
 
 
@@ -123,38 +131,21 @@ def _data_path(recipe: Recipe) -> list[Word] | None:
     return words or None
 
 
-def data_flags(recipe: Recipe) -> Flags:
-    training, validation = recipe.training, recipe.training.validation
-    masked = recipe.model.architecture != "decoder"
-    held_out = round(validation.share * 10**6)
-    # Megatron needs a test split whenever it validates; it gets a tenth of that size.
-    split = [10**6 - held_out - held_out // 10, held_out, held_out // 10]
-    # A real run must never resume from what a synthetic one left.
-    beside_script = Under(JOB_FOLDER, "checkpoints" if training.data else "checkpoints-synthetic")
-    folder = training.checkpoints.folder
-    checkpoints = _as_value(folder) if folder else beside_script
-    zero = recipe.layout.zero
+def checkpoint_folder(recipe: Recipe) -> Word:
+    """Return where the job saves. A real run must never resume from what a synthetic one left."""
+    training = recipe.training
+    if training.checkpoints.folder:
+        return _as_value(training.checkpoints.folder)
+    return Under(JOB_FOLDER, "checkpoints" if training.data else "checkpoints-synthetic")
+
+
+def data_flags(recipe: Recipe, release: str) -> FlagValues:
+    training = recipe.training
     return {
-        "--mock-data": not training.data and not masked,
+        "--mock-data": not training.data and not needs_corpus(recipe),
         "--data-path": _data_path(recipe),
         "--data-cache-path": training.data_cache and _as_value(training.data_cache),
-        "--split": ",".join(map(str, split)),
-        **_tokenizer_flags(recipe),
-        "--mask-prob": training.mask_probability if masked else None,
-        # A short sample can have nothing masked, and then its loss is NaN.
-        "--short-seq-prob": 0 if masked else None,
-        "--no-create-attention-mask-in-dataloader": not masked,
-        "--eval-interval": validation.every_steps,
-        "--eval-iters": validation.batches if split[2] else 0,
-        "--save": training.checkpoints.save and checkpoints,
-        "--load": checkpoints,
-        "--save-interval": training.checkpoints.every_steps,
-        "--exit-signal-handler": True,  # save on SIGTERM
-        # The optimizer's state keeps its default form, which each rank saves as it holds it. The
-        # one that suits any layout gathers a whole stage in fp32 on every GPU.
-        "--ckpt-format": "fsdp_dtensor" if zero > 1 else "torch_dist",
-        # The other ranks wait while rank 0 indexes the whole run, and by default only 10 minutes.
-        "--distributed-timeout-minutes": TIMEOUT_MINUTES,
-        "--log-interval": 10 if training.steps > SHORT_RUN_STEPS else 1,
-        "--log-throughput": not masked,
+        **_tokenizer_flags(recipe, release),
+        "--save": training.checkpoints.save and checkpoint_folder(recipe),
+        "--load": checkpoint_folder(recipe),
     }

@@ -1,35 +1,41 @@
 """The engine that runs Megatron-LM's own entry scripts."""
 
+import itertools
 from collections.abc import Iterator
 
 from configurator.engines import megatron_data as data
-from configurator.engines import megatron_flags as flags
 from configurator.engines.command import (
+    JOB_FOLDER,
     MEGATRON_METRICS,
+    SCRIPT_NAME,
     Command,
     Engine,
     Folder,
+    Message,
+    ReleaseCase,
     Support,
     Under,
     Word,
 )
 from configurator.engines.environment import ENVIRONMENT_RULES, environment
 from configurator.engines.megatron_saving import SAVE_RULE
-from configurator.engines.megatron_support import model_obstacles, model_substitutions
 from configurator.engines.shipped_fixes import FIXES_FOLDER, fixes_files
 from configurator.layouts.rules import RULES, Rule
-from configurator.recipes.schema import MEGATRON_VERSION, Recipe
+from configurator.megatron.flags import estimate_follows, spelled
+from configurator.megatron.known_flags import gone_flags
+from configurator.megatron.releases import OLDEST, at_least, entry_script, releases_from, series
+from configurator.megatron.setting import Config, FlagValues
+from configurator.megatron.settings import PLANNED, RUN, megatron_config
+from configurator.megatron.support import (
+    as_flags_express,
+    exact_release_hints,
+    first_version,
+    model_obstacles,
+    model_substitutions,
+)
+from configurator.recipes.schema import Recipe
 
 CHECKOUT = "MEGATRON_PATH"
-ENTRY_SCRIPTS = {
-    "decoder": "pretrain_gpt.py",
-    "encoder": "pretrain_bert.py",
-    "encoder_decoder": "pretrain_t5.py",
-}
-_NO_CHECKOUT = (
-    f"Megatron-LM was not found. Set {CHECKOUT} to a checkout: git clone --branch "
-    f"core_v{MEGATRON_VERSION} https://github.com/NVIDIA/Megatron-LM"
-)
 
 
 _CPU_RULES = (
@@ -48,7 +54,7 @@ _CPU_RULES = (
 )
 
 
-def flag_words(all_flags: flags.Flags) -> list[Word]:
+def flag_words(all_flags: FlagValues) -> list[Word]:
     words: list[Word] = []
     for flag, value in all_flags.items():
         if value is not None and value is not False:
@@ -57,45 +63,133 @@ def flag_words(all_flags: flags.Flags) -> list[Word]:
     return words
 
 
-def _planned_flags(recipe: Recipe) -> flags.Flags:
-    """Those that the estimate depends on."""
-    return {**flags.model_flags(recipe), **flags.layout_flags(recipe), **flags.kernel_flags(recipe)}
-
-
-def _training_flags(recipe: Recipe) -> flags.Flags:
+def _device_flags(recipe: Recipe) -> FlagValues:
+    if not recipe.cluster.gpu.is_cpu:
+        return {"--transformer-impl": "transformer_engine"}
     return {
-        "--train-iters": data.steps_to_run(recipe),
-        **flags.optimizer_flags(recipe),
-        **data.data_flags(recipe),
+        "--distributed-backend": "gloo",
+        "--transformer-impl": "local",
+        # pretrain_bert.py ignores the flag above.
+        "--spec": "local" if recipe.model.architecture == "encoder" else None,
+        "--use-cpu-initialization": True,
+        "--no-masked-softmax-fusion": True,
+        "--no-persist-layer-norm": True,
+        "--no-rope-fusion": True,
+        "--no-one-logger": True,
     }
 
 
+def _planned_flags(recipe: Recipe, config: Config, release: str) -> FlagValues:
+    return {**spelled(PLANNED, config, release), **_device_flags(recipe)}
+
+
+def _run_flags(recipe: Recipe, config: Config, release: str) -> FlagValues:
+    return {**spelled(RUN, config, release), **data.data_flags(recipe, release)}
+
+
+def _lacking_flags(recipe: Recipe, release: str) -> list[str]:
+    """Return the flags of `extra_args` that other releases have, and this one does not."""
+    words = recipe.launch.extra_args
+    return gone_flags(words, release) if words and not recipe.launch.entrypoint else []
+
+
+def _install_command(recipe: Recipe) -> tuple[Word, ...]:
+    """Return the command that brings Megatron to the recipe's release."""
+    release, checkout = recipe.launch.megatron, Under(CHECKOUT, "")
+    if recipe.launch.entrypoint:
+        needs = "  # on Python 3.12 or later" if release != OLDEST else ""
+        return (f"pip install megatron-core=={release}{needs}",)
+    return "git -C", checkout, "fetch --tags && git -C", checkout, f"checkout core_v{release}"
+
+
+def _later_release_obstacles(recipe: Recipe, release: str) -> list[str]:
+    """Return why a later release cannot run what the recipe's own can."""
+    own = recipe.launch.megatron
+    reasons = data.release_obstacles(recipe, release) if release != own else []
+    if gone := [x for x in _lacking_flags(recipe, release) if x not in _lacking_flags(recipe, own)]:
+        reasons.append(f"it no longer takes {', '.join(gone)}, which extra_args has")
+    return reasons
+
+
+def _too_old(recipe: Recipe) -> Message:
+    launch = recipe.launch
+    lines = (
+        (f"It is written for {first_version(recipe)} and later. Run:",),
+        _install_command(recipe),
+    )
+    if launch.megatron == OLDEST or _lacking_flags(recipe, OLDEST):
+        return lines
+    again = f"Or write it again, for {series(OLDEST)} and later"
+    if launch.launcher not in ("torchrun", "slurm"):  # the job's folder is then a copy
+        return *lines, (f"{again}, with megatron=auto.",)
+    # The script, since only its header has the keys by which an export differs from the recipe.
+    files = Under(JOB_FOLDER, SCRIPT_NAME, "recipe="), Under(JOB_FOLDER, "", "out=")
+    return *lines, (f"{again}:",), ("configure export megatron=auto", *files)
+
+
+def _release_cases(recipe: Recipe) -> tuple[tuple[ReleaseCase, ...], list[Word]]:
+    """Return what differs among the releases from the recipe's on, and the words that do not."""
+    config, releases = _config(recipe), releases_from(recipe.launch.megatron)
+    flags = {
+        x: {**_planned_flags(recipe, config, x), **_run_flags(recipe, config, x)} for x in releases
+    }
+    shared = {
+        flag: value
+        for flag, value in flags[releases[0]].items()
+        if all(others.get(flag) == value for others in flags.values())
+    }
+
+    def case(release: str) -> ReleaseCase:
+        if reasons := _later_release_obstacles(recipe, release):
+            why = f"That is because {'; '.join(reasons)}. Change the recipe, or run:"
+            return ReleaseCase((), "", (), ((why,), _install_command(recipe)))
+        script = Under(CHECKOUT, entry_script(recipe.model.architecture, release))
+        own = flag_words({flag: x for flag, x in flags[release].items() if flag not in shared})
+        return ReleaseCase((), recipe.launch.entrypoint or script, tuple(own))
+
+    groups = itertools.groupby(releases, case)
+    cases = tuple(same._replace(series=tuple(map(series, group))) for same, group in groups)
+    return cases, flag_words(shared)
+
+
+def _config(recipe: Recipe) -> Config:
+    return megatron_config(as_flags_express(recipe))
+
+
 def command(recipe: Recipe) -> Command:
-    all_flags = {**_planned_flags(recipe), **_training_flags(recipe)}
-    with_corpus = data.needs_corpus(recipe)
-    script = Under(CHECKOUT, ENTRY_SCRIPTS[recipe.model.architecture])
-    checkout = Folder(recipe.launch.megatron_path or "Megatron-LM", _NO_CHECKOUT)
+    launch, with_corpus = recipe.launch, data.needs_corpus(recipe)
+    cases, shared = _release_cases(recipe)
+    if_missing = (
+        f"Megatron-LM was not found. Set {CHECKOUT} to a checkout: git clone --branch "
+        f"core_v{launch.megatron} https://github.com/NVIDIA/Megatron-LM"
+    )
+    checkout = Folder(launch.megatron_path or "Megatron-LM", if_missing)
     return Command(
-        entry_point=recipe.launch.entrypoint or script,
-        arguments=[*flag_words(all_flags), *recipe.launch.extra_args],
+        entry_point=cases[0].entry_point,
+        arguments=[*cases[0].arguments, *shared, *launch.extra_args],
         env=environment(recipe),
         processes_per_node=recipe.cluster.ranks_per_node,
-        folders={} if recipe.launch.entrypoint else {CHECKOUT: checkout},
+        folders={} if launch.entrypoint else {CHECKOUT: checkout},
         files=fixes_files() | (data.corpus_files() if with_corpus else {}),
         python_path=(FIXES_FOLDER,),
         preparation=data.corpus_command(recipe) if with_corpus else (),
         module="configurator.train.megatron_lm_on_cpu" if recipe.cluster.gpu.is_cpu else None,
         log_metrics=MEGATRON_METRICS,
+        release_cases=cases,
+        first_version=first_version(recipe),
+        if_too_old=_too_old(recipe),
     )
 
 
 def _extra_args_warnings(recipe: Recipe) -> Iterator[str]:
-    """They come last on the command line, so they win."""
+    """Warn of what `extra_args` override. They come last on the command line, so they win."""
     extra = dict.fromkeys(word.split("=")[0] for word in recipe.launch.extra_args)
     if not extra:
         return
-    planned, training = _planned_flags(recipe), _training_flags(recipe)
-    if ignored := [flag for flag in extra if flag in planned and not flags.estimate_follows(flag)]:
+    config, release = _config(recipe), recipe.launch.megatron
+    planned = _planned_flags(recipe, config, release)
+    training = _run_flags(recipe, config, release)
+    if ignored := [flag for flag in extra if flag in planned and not estimate_follows(flag)]:
         yield f"extra_args sets {', '.join(ignored)}, which the estimate ignores."
     if winning := [flag for flag in extra if flag in training and not flag.startswith("--log-")]:
         yield f"extra_args sets {', '.join(winning)}, in place of what keys and the recipe say."
@@ -108,14 +202,16 @@ def _extra_args_warnings(recipe: Recipe) -> Iterator[str]:
 
 def support(recipe: Recipe) -> Support:
     warnings = [*data.data_warnings(recipe), *_extra_args_warnings(recipe)]
-    obstacles = (*model_obstacles(recipe), *data.data_obstacles(recipe))
+    warnings += exact_release_hints(recipe)
+    of_release = data.release_obstacles(recipe, recipe.launch.megatron)
+    obstacles = (*model_obstacles(recipe), *data.data_obstacles(recipe), *of_release)
     if obstacles:
         return Support((), obstacles, ())
     return Support(tuple(model_substitutions(recipe)), (), tuple(warnings))
 
 
 def plan_notes(recipe: Recipe) -> list[str]:
-    if recipe.layout.vpp == 1:
+    if recipe.layout.vpp == 1 or at_least(recipe.launch.megatron, "0.18"):
         return []
     return [
         "With vpp > 1, Megatron-LM 0.16 and 0.17 can compute NaN gradients. launch.sh loads a fix; "
@@ -128,4 +224,6 @@ ENGINE = Engine(
     support=support,
     command=command,
     plan_notes=plan_notes,
+    suits_release=lambda r: not _lacking_flags(r, r.launch.megatron),
+    later_release_obstacles=_later_release_obstacles,
 )

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from configurator.cost.job import FP32_BYTES, GIB, Shard, job_of
+from configurator.blocks.ops import FP32_BYTES
+from configurator.cost.job import GIB, job_of
 from configurator.cost.memory import ADAM_MOMENT_BYTES
-from configurator.cost.stages import stage_parameters, stages_of
+from configurator.cost.shard import Shard
+from configurator.cost.stages import summed
 from configurator.layouts.columns import Column, Layouts
 from configurator.layouts.rules import Rule
-from configurator.layouts.software import planned_software
 from configurator.recipes.schema import Layout, Recipe
 
 # Megatron stages each tensor in pinned memory, which torch rounds up to a power of two. Our own
@@ -17,12 +18,11 @@ _PINNED_ROUNDING = 2
 
 def _saved_gib_per_gpu(recipe: Recipe, pp: Column) -> Column:
     """Return what a GPU of the largest stage writes. All GPUs of a stage write a like share."""
-    job = job_of(recipe, planned_software(recipe))
+    job = job_of(recipe)
     whole = Shard(job, Layouts.of([Layout()]))
-    dense, experts = stage_parameters(whole, stages_of(((recipe.model.layers,),)))
-    layer = whole.layer_parameters + whole.layer_expert_parameters
-    ends = (dense + experts).item() - job.layers * layer
-    stage = np.ceil(job.layers / pp) * layer + np.where(pp > 1, whole.word_parameters, ends)
+    in_layers = summed(job.stack.counts, [kind.total for kind in whole.layer_parameters])
+    share = np.ceil(job.stack.depth / pp) / job.stack.depth
+    stage = share * in_layers + np.where(pp > 1, whole.word_parameters, sum(whole.end_parameters))
     saved_bytes = job.value_bytes + FP32_BYTES + ADAM_MOMENT_BYTES  # with the master weight
     return np.asarray(stage * saved_bytes / np.maximum(job.gpus // pp, 1) / GIB)
 
@@ -36,7 +36,7 @@ def save_host_gib(recipe: Recipe, x: Layouts) -> Column:
 
 def save_host_gib_of(recipe: Recipe) -> float | None:
     """Return the same for a recipe's own layout; None if its engine is not one of Megatron's."""
-    if planned_software(recipe).runs_transformers:
+    if not recipe.launch.runs_megatron:
         return None
     return float(save_host_gib(recipe, Layouts.of([recipe.layout]))[0])
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from configurator.engines.command import JOB_FOLDER, TRAINER_METRICS, Command, Support, Under, Word
-from configurator.engines.huggingface_config import config_text, model_support
 from configurator.engines.megatron_data import names_text, tokenizer_obstacles
 from configurator.files.tables import json_text
+from configurator.huggingface.writing import config_text, model_support
+from configurator.megatron.releases import OLDEST
 from configurator.recipes.schema import Recipe
 
 MODEL_NAME = "config.json"
@@ -82,10 +83,12 @@ def _data_obstacles(recipe: Recipe) -> list[str]:
 
 
 def script_support(recipe: Recipe, left_to_script: str, warnings: Sequence[str] = ()) -> Support:
-    """`left_to_script` names what the target's own file cannot hold."""
+    """Return an engine's support. `left_to_script` names what its own file cannot hold."""
     launch, model, warnings = recipe.launch, model_support(recipe.model), [*warnings]
     if launch.megatron_path:
         warnings.append("megatron_path is not used: it is for engine=megatron-lm.")
+    if launch.megatron != OLDEST:
+        warnings.append("megatron is not used: this engine does not run Megatron.")
     if launch.entrypoint:
         warnings.append(
             f"Your script must set {left_to_script}. It finds the recipe's in "

@@ -3,17 +3,19 @@
 import codecs
 import re
 
+from configurator.files.encoding import encoding_of
+
+_SAMPLE_BYTES = 4096
 # Colours and cursor moves; window titles and links.
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
 
 
-def log_encoding(head: bytes) -> str:
-    """With its byte order, so that it also decodes a piece from the middle."""
-    marks = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
-    return marks.get(head[:2], "utf-8")
+def log_decoder(start: bytes) -> codecs.IncrementalDecoder:
+    """Return a decoder for the pieces of a log that begins with `start`."""
+    return codecs.getincrementaldecoder(encoding_of(start[:_SAMPLE_BYTES]))("replace")
 
 
 def plain_text(text: str) -> str:
-    # Without its NULs, UTF-16 that has no mark reads as ASCII.
+    """Remove terminal escapes and the NULs that a crash leaves, and unify line ends."""
     text = _ESCAPES.sub("", text.removeprefix("\ufeff").replace("\0", ""))
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,6 +1,5 @@
 """Text, YAML and JSON as people save them, within limits, and as plain data only."""
 
-import codecs
 import json
 import re
 from collections.abc import Callable, Hashable
@@ -10,6 +9,7 @@ from typing import Any
 import yaml
 
 from configurator.errors import InputError, shown
+from configurator.files.encoding import UNICODE, encoding_of
 
 MAX_FILE_BYTES = 2**20
 MAX_NESTING = 32
@@ -19,12 +19,6 @@ _TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels."
 # YAML 1.1 reads 1e-4 as text; OmegaConf and people read it as a number.
 EXPONENT_FLOAT = re.compile(r"^[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+$")
 _INTERPOLATION = re.compile(r"(\\*)\$\{")
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def user_path(text: str) -> Path:
@@ -42,6 +36,7 @@ def path_exists(text: str) -> bool:
 
 
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
+    """Return a small file's text with Unix line ends, or refuse it with the reason."""
     try:
         with path.open("rb") as file:
             content = file.read(max_bytes + 1)
@@ -50,29 +45,13 @@ def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     if len(content) > max_bytes:
         raise InputError(f"{path}: is larger than the limit of {max_bytes // 2**20} MiB.")
     try:
-        text = _decode(content)
+        text = content.decode(encoding_of(content, (*UNICODE, "cp1252")))  # Windows' "ANSI"
     except UnicodeError:
         text = "\0"
     if "\0" in text:
         raise InputError(f"{path}: is not a text file. Save it as UTF-8.")
     # Old DOS editors end a file with Ctrl-Z.
     return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
-
-
-def marked_encoding(start: bytes) -> str | None:
-    """UTF-16 or UTF-32, if a file starts with the byte order mark of one."""
-    return next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), None)
-
-
-def _decode(content: bytes) -> str:
-    if encoding := marked_encoding(content):
-        return content.decode(encoding)
-    if b"\0" in content[:2]:  # UTF-16 without a mark: our files all start with ASCII
-        return content.decode("utf-16-be" if content[0] == 0 else "utf-16-le")
-    try:
-        return content.decode("utf-8")
-    except UnicodeDecodeError:
-        return content.decode("cp1252")  # what Windows calls ANSI
 
 
 def map_text(value: Any, change: Callable[[str], str]) -> Any:
@@ -156,8 +135,8 @@ def _as_section(document: Any) -> dict[str, Any]:
     return document
 
 
-def _fault(text: str, number: int, problem: str) -> str:
-    """Where a parser stopped and why, naming the characters that an editor does not show."""
+def _fault(text: str, number: int, problem: str, *, tabs_matter: bool = False) -> str:
+    """Say where a parser stopped and why, naming the characters that an editor does not show."""
     lines = text.split("\n")
     line = "".join(lines[number - 1 : number])
     # A no-break space after a key joins two lines, so the parser stops one line late.
@@ -166,7 +145,7 @@ def _fault(text: str, number: int, problem: str) -> str:
             return f"at line {near}: it has a no-break space. Type a plain space."
     if number >= len(lines):
         return f"at line {number}: {problem}. Is the file complete?"
-    tab = " Indent with spaces, not tabs." if re.match(" *\t", line) and "token" in problem else ""
+    tab = " Indent with spaces, not tabs." if tabs_matter and re.match(" *\t", line) else ""
     return f"at line {number} ({shown(line.strip(), 40)}): {problem}.{tab}"
 
 
@@ -185,10 +164,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
         check_yaml_size(text)
         return _as_section(map_text(yaml.load(text, _Loader), unescape_interpolations))
     except yaml.MarkedYAMLError as error:
-        if "nesting depth" in str(error.problem):  # libyaml looks ahead, and may notice first
+        mark = error.problem_mark
+        before = text[: mark.index] if mark else ""
+        # libyaml looks ahead for a closing bracket, and may reach its own limit before we do.
+        if sum(map(before.count, "[{")) - sum(map(before.count, "]}")) > MAX_NESTING:
             raise InputError(f"{path}: {_TOO_DEEP}") from None
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        fault = _fault(text, line, str(error.problem))
+        fault = _fault(text, mark.line + 1 if mark else 1, str(error.problem), tabs_matter=True)
         raise InputError(f"{path}: is not valid YAML {fault}") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from configurator.errors import InputError
-from configurator.fields import from_mapping, stored_fields
+from configurator.fields import MissingFieldError, from_mapping, stored_fields
 from configurator.files.reading import (
     EXPONENT_FLOAT,
     escape_interpolations,
@@ -19,7 +19,8 @@ from configurator.files.reading import (
     read_yaml,
     take_format,
 )
-from configurator.recipes.schema import MEGATRON_VERSION, Recipe
+from configurator.recipes.kernels import kernels_of, with_only_own_kernels
+from configurator.recipes.schema import MEGATRON_RELEASES, Recipe, release_named
 
 FORMAT = 1
 
@@ -58,16 +59,19 @@ def _section_text(name: str, values_json: str) -> str:
 
 
 def recipe_text(recipe: Recipe, comments: Sequence[str] = ()) -> str:
-    head = comment_lines(comments) + f"format: {FORMAT}\nmegatron: {MEGATRON_VERSION}\n"
-    sections = (
+    sections = {**vars(recipe), "kernels": stored_fields(kernels_of(recipe))}
+    sections["launch"] = launch = stored_fields(recipe.launch)
+    head = comment_lines(comments) + f"format: {FORMAT}\nmegatron: {launch.pop('megatron')}\n"
+    texts = (
         _section_text(name, json.dumps(x, default=stored_fields))
-        for name, x in vars(recipe).items()
+        for name, x in sections.items()
+        if x
     )
-    return "\n".join([head, *sections])
+    return "\n".join([head, *texts])
 
 
 def read_recipe(path: Path) -> Recipe:
-    """`path` is a recipe file, or a folder that holds recipe.yaml."""
+    """Read a recipe file, or the recipe.yaml in a folder."""
     if path.suffix == ".sh":
         raise InputError(
             f"{path}: is a launch script. Name a recipe.yaml; configure export recipe=SCRIPT "
@@ -75,9 +79,12 @@ def read_recipe(path: Path) -> Recipe:
         )
     values = read_yaml(path := path / "recipe.yaml" if path_exists(f"{path}/recipe.yaml") else path)
     take_format(values, path, "recipe", FORMAT)
-    values.pop("megatron", None)  # a record; the recipe is checked against today's rules
     try:
-        return from_mapping(Recipe, values)
+        release = release_named(values.pop("megatron", MEGATRON_RELEASES[0]))
+        if isinstance(values.get("launch"), dict):
+            values["launch"] = {"megatron": release, **values["launch"]}
+        values["kernels"] = values.get("kernels") or {}
+        return with_only_own_kernels(from_mapping(Recipe, values))
     except InputError as error:
-        cut_short = " Is the file complete?" if str(error).endswith("missing.") else ""
+        cut_short = " Is the file complete?" if isinstance(error, MissingFieldError) else ""
         raise InputError(f"{path}: {error}{cut_short}") from None

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-Row = Mapping[str, Any]
+Record = Mapping[str, Any]
 
 
 def _csv_cell(value: Any) -> Any:
@@ -19,7 +19,7 @@ def _csv_cell(value: Any) -> Any:
     return value
 
 
-def csv_text(rows: Sequence[Row]) -> str:
+def csv_text(rows: Sequence[Record]) -> str:
     text = io.StringIO()
     titles = list(dict.fromkeys(title for row in rows for title in row))
     writer = csv.DictWriter(text, titles, lineterminator="\n")

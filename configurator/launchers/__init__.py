@@ -9,6 +9,7 @@ from configurator.errors import InputError
 from configurator.fields import stored_fields
 from configurator.files.writing import Content
 from configurator.launchers.launcher import Launcher
+from configurator.recipes.kernels import kernel_warnings
 from configurator.recipes.schema import Launch, Recipe
 from configurator.secrets import secret_refusals
 
@@ -54,15 +55,16 @@ def launcher_warnings(recipe: Recipe) -> list[str]:
 
 
 def support_of(recipe: Recipe) -> Support:
-    """The engine's, with the launcher's warnings if there is anything to launch."""
+    """Return the engine's support, with the launcher's warnings if there is anything to launch."""
     support = engine_for(recipe).support(recipe)
     if support.obstacles:
         return support
-    return support._replace(warnings=(*support.warnings, *launcher_warnings(recipe)))
+    warnings = (*support.warnings, *kernel_warnings(recipe), *launcher_warnings(recipe))
+    return support._replace(warnings=warnings)
 
 
 def launch_files(recipe: Recipe, comments: Sequence[str]) -> dict[str, Content]:
-    return _launcher_for(recipe).files(recipe, engine_for(recipe).command, comments)
+    return _launcher_for(recipe).files(recipe, comments)
 
 
 def launch_hint(recipe: Recipe, folder_text: str) -> str:

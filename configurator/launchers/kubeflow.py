@@ -1,11 +1,12 @@
 """trainjob.yaml: a TrainJob of Kubeflow Trainer 2.3, with one pod for each node."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
 
+from configurator.engines import command_of
 from configurator.engines.command import Command
 from configurator.files.recipe_file import comment_lines
 from configurator.files.writing import Content
@@ -94,9 +95,7 @@ def _manifest(recipe: Recipe, command: Command) -> dict[str, Any]:
     }
 
 
-def _files(
-    recipe: Recipe, command_of: Callable[[Recipe], Command], comments: Sequence[str]
-) -> dict[str, Content]:
+def _files(recipe: Recipe, comments: Sequence[str]) -> dict[str, Content]:
     manifest = _manifest(recipe, command_of(recipe))
     text = yaml.dump(manifest, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
     return {MANIFEST_NAME: comment_lines(comments) + text}

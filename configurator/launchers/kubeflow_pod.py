@@ -3,11 +3,11 @@
 import re
 from dataclasses import replace
 
-from configurator.engines.command import JOB_FOLDER, RECIPE_NAME, Command, Under
+from configurator.engines.command import JOB_FOLDER, RECIPE_NAME, SCRIPT_NAME, Command, Under
 from configurator.errors import InputError, shown
 from configurator.files.reading import path_exists, read_text, user_path
 from configurator.files.recipe_file import recipe_text
-from configurator.launchers.torchrun import SAVE_VARIABLE, SCRIPT_NAME, node_files
+from configurator.launchers.torchrun import SAVE_VARIABLE, node_files
 from configurator.recipes.schema import Recipe
 
 MAX_FILE_BYTES = 2**17 - 1  # Linux's limit for one argument
@@ -97,4 +97,6 @@ def _with_own_script(command: Command, entrypoint: str) -> Command:
             "Rename it."
         )
     files = {**command.files, path.name: read_text(path)}
-    return replace(command, entry_point=Under(JOB_FOLDER, path.name), files=files)
+    script = Under(JOB_FOLDER, path.name)
+    cases = tuple(case._replace(entry_point=script) for case in command.release_cases)
+    return replace(command, entry_point=script, release_cases=cases, files=files)

@@ -3,7 +3,7 @@
 import posixpath
 import re
 
-from configurator.engines import engine_for
+from configurator.engines import command_of
 from configurator.errors import shown
 from configurator.launchers import containers, racks
 from configurator.launchers.containers import Mount, mount_under, normal_path
@@ -117,7 +117,7 @@ def warnings(recipe: Recipe) -> list[str]:
         return is_carried or bool(mount_under(path, mounts))
 
     found = containers.image_warnings(recipe, is_outside=is_outside) + _path_warnings(recipe)
-    checkouts = engine_for(recipe).command(recipe).folders
+    checkouts = command_of(recipe).folders
     if not launch.megatron_path and checkouts.keys() - launch.env.keys():
         found.append("The image must hold the engine's checkout. Name it with megatron_path=.")
     if (idle := -cluster.gpus % cluster.ranks_per_node) and not cluster.gpu.is_cpu:

@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from configurator.engines import engine_for
-from configurator.engines.command import Command
+from configurator.engines import command_of
 from configurator.errors import shown
 from configurator.files.writing import Content
 from configurator.recipes.schema import Recipe
@@ -13,8 +12,7 @@ from configurator.recipes.schema import Recipe
 
 class Launcher(NamedTuple):
     refusals: Callable[[Recipe], Sequence[str]]  # asked before there is a layout; no full stops
-    # It is given the engine's function, since a container may see the recipe's paths elsewhere.
-    files: Callable[[Recipe, Callable[[Recipe], Command], Sequence[str]], dict[str, Content]]
+    files: Callable[[Recipe, Sequence[str]], dict[str, Content]]  # given the header's comments
     hint: Callable[[Recipe, str], str]  # what to type next, given the folder
     settings: tuple[str, ...]  # the site's settings that it reads
     warnings: Callable[[Recipe], Sequence[str]] = lambda _: ()  # whole sentences
@@ -38,8 +36,8 @@ def missing_settings(recipe: Recipe, needed: Mapping[str, str]) -> list[str]:
 
 
 def checkout_hint(recipe: Recipe) -> str:
-    """The variables to set before a command, where the recipe names no checkout."""
-    variables = () if recipe.launch.megatron_path else engine_for(recipe).command(recipe).folders
+    """Return the variables to set before a command, where the recipe names no checkout."""
+    variables = () if recipe.launch.megatron_path else command_of(recipe).folders
     return "".join(f"{variable}=<checkout> " for variable in variables)
 
 

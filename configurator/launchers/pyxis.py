@@ -132,7 +132,6 @@ def _named_paths(recipe: Recipe, command: Command | None) -> Iterator[tuple[str,
 def _checkout_lines(command: Command) -> Iterator[str]:
     """Find the checkout as launch.sh will. One that is not the host's must not be hidden."""
     for variable, folder in command.folders.items():
-        assert isinstance(command.entry_point, Under)
         name = variable.lower()
         if variable in command.env:
             yield f"{name}={quoted(command.env[variable] or folder.default)}"
@@ -140,7 +139,11 @@ def _checkout_lines(command: Command) -> Iterator[str]:
             yield f"{name}=${{{variable}:-}}"
             yield f"[[ -n ${name} ]] || {name}={quoted(folder.default)}"
         tests = [f"${name} == {start}*" for start in _SOFTWARE_FOLDERS]
-        tests.append(f"! -f ${name}/{quoted(command.entry_point.name)}")
+        cases = (case.entry_point for case in command.release_cases)
+        scripts = dict.fromkeys(
+            x.name for x in (command.entry_point, *cases) if isinstance(x, Under)
+        )
+        tests.append(" && ".join(f"! -f ${name}/{quoted(script)}" for script in scripts))
         yield f"if [[ {' || '.join(tests)} ]]; then"
         yield f'  is_given "${name}" || in_image+=("${name}")'
         yield f"  {name}=''"

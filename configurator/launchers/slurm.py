@@ -1,16 +1,17 @@
 """job.sbatch: starts launch.sh on every node, and requeues the job before its time runs out."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from configurator.engines.command import Command
+from configurator.engines import command_of
+from configurator.engines.command import SCRIPT_NAME, Command
 from configurator.errors import shown
 from configurator.files.recipe_file import comment_lines
 from configurator.files.writing import Content
 from configurator.launchers import pyxis, racks
 from configurator.launchers.launcher import Launcher, checkout_hint, job_name, s3_warnings
 from configurator.launchers.shell import LITERAL_TEXT, quoted
-from configurator.launchers.torchrun import SCRIPT_NAME, node_files, save_seconds
+from configurator.launchers.torchrun import node_files, save_seconds
 from configurator.recipes.schema import Recipe
 
 SBATCH_NAME = "job.sbatch"
@@ -68,17 +69,11 @@ if ((warned)); then scontrol requeue "$SLURM_JOB_ID"; fi
 """
 
 
-def _files(
-    recipe: Recipe, command_of: Callable[[Recipe], Command], comments: Sequence[str]
-) -> dict[str, Content]:
+def _files(recipe: Recipe, comments: Sequence[str]) -> dict[str, Content]:
     command = command_of(recipe)
     on_nodes = node_files(command, recipe.cluster, comments, as_rank=command.task_per_gpu)
-    return {
-        **on_nodes,
-        SBATCH_NAME: sbatch_text(
-            recipe, comments, task_per_gpu=command.task_per_gpu, command=command
-        ),
-    }
+    sbatch = sbatch_text(recipe, comments, task_per_gpu=command.task_per_gpu, command=command)
+    return {**on_nodes, SBATCH_NAME: sbatch}
 
 
 def sbatch_text(

@@ -1,17 +1,19 @@
 """launch.sh: the command under torchrun, started once on every node, or by itself."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
-from configurator.engines.command import JOB_FOLDER, Command, Program, Under
+from configurator.engines import command_of
+from configurator.engines.command import JOB_FOLDER, SCRIPT_NAME, Command, Program, Under
 from configurator.files.recipe_file import comment_lines
 from configurator.files.writing import Content
 from configurator.launchers import racks
 from configurator.launchers.launcher import Launcher, checkout_hint, s3_warnings
+from configurator.launchers.release_check import ENTRY_VARIABLE, release_lines
 from configurator.launchers.shell import LITERAL_TEXT, one_flag_a_line, quoted
 from configurator.recipes.schema import Cluster, Recipe
 
-SCRIPT_NAME = "launch.sh"
 SAVE_SECONDS = 600  # from SIGTERM to SIGKILL; Kubernetes and torchrun each allow 30 by default
 SAVE_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 _UNTEMPLATED = r"""# torchrun would replace $$ and $local_rank.
@@ -37,7 +39,6 @@ def node_files(
     command: Command, cluster: Cluster, comments: Sequence[str], *, as_rank: bool = False
 ) -> dict[str, str]:
     """launch.sh and the engine's files. With `as_rank`, the script is one rank, not one node."""
-    entry_point = quoted(command.entry_point)
     lines = [
         "set -euo pipefail",
         "",
@@ -47,10 +48,14 @@ def node_files(
     lines += [f"export {name}={quoted(value)}" for name, value in command.env.items()]
     lines += _python_path(command)
     for variable, folder in command.folders.items():
-        lines += [
-            f"[[ -n ${{{variable}:-}} ]] || {variable}={quoted(folder.default)}",
-            f"[[ -f {entry_point} ]] || echo {quoted(folder.if_missing)} >&2",
-        ]
+        lines.append(f"[[ -n ${{{variable}:-}} ]] || {variable}={quoted(folder.default)}")
+    if command.release_cases:
+        lines += release_lines(command)
+        command = replace(command, entry_point=Under(ENTRY_VARIABLE, ""))
+    for folder in command.folders.values():
+        lines.append(
+            f"[[ -f {quoted(command.entry_point)} ]] || echo {quoted(folder.if_missing)} >&2"
+        )
     if as_rank:
         lines += _as_rank(command)
     elif command.on_one_node and cluster.nodes == 1:
@@ -114,8 +119,8 @@ def _as_rank(command: Command) -> list[str]:
 
 
 def _job_arguments(command: Command) -> list[str]:
-    lines = (f"  {line}" for line in one_flag_a_line(command.arguments))
-    return ["", "job_arguments=(", *lines, ")", ""]
+    lines = (f"  {line}" for line in one_flag_a_line(command.shared_arguments))
+    return ["", "job_arguments+=(" if command.release_cases else "job_arguments=(", *lines, ")", ""]
 
 
 def _looks_like_shell_code(command: Command) -> bool:
@@ -145,9 +150,7 @@ def _rendezvous(command: Command, cluster: Cluster) -> list[str]:
     return [*lines, "job_rendezvous=(", *(f"  {flag}" for flag in flags), ")"]
 
 
-def _files(
-    recipe: Recipe, command_of: Callable[[Recipe], Command], comments: Sequence[str]
-) -> dict[str, Content]:
+def _files(recipe: Recipe, comments: Sequence[str]) -> dict[str, Content]:
     return {**node_files(command_of(recipe), recipe.cluster, comments)}
 
 

@@ -80,3 +80,9 @@ class Layouts:
         """One row's axes, as `Layout` spells them."""
         present = (axis for axis in AXES if axis in self.columns)
         return {axis: decoded(axis, int(self.columns[axis][row])) for axis in present}
+
+
+def recomputed_share(x: Layouts, chunk_layers: Column) -> Column:
+    """Return the share of a chunk of so many layers that is recomputed in full."""
+    some = np.minimum(x.recompute_layers / chunk_layers, 1)
+    return np.asarray((x.recompute == FULL) * np.where(x.recompute_layers == ALL_LAYERS, 1, some))

@@ -1,13 +1,19 @@
-"""Every rule that a layout must meet for Megatron to start, each once and with its reason."""
+"""Every rule that a layout must meet for Megatron to start, each once and with its reason.
 
-from collections.abc import Callable, Sequence
+What a degree has to divide is read from the ops of the model's blocks.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from configurator.blocks.ops import ETP, ROUTED, TP, Block, Execution, Linear, Scores
+from configurator.blocks.stack import stack_of
 from configurator.layouts.columns import ALL_LAYERS, FULL, NONE, ON_DEVICE, Column, Layouts
 from configurator.layouts.software import planned_software
-from configurator.recipes.schema import Recipe
+from configurator.recipes.schema import Layout, Recipe
 
 FP8_MULTIPLE = 16
 
@@ -28,20 +34,46 @@ class Rule(NamedTuple):
         return self.reason.format(**vars(recipe), gpus=recipe.cluster.gpus, **values)
 
 
-def data_parallel(gpus: Any, x: Layouts) -> Column:
-    return np.asarray(np.maximum(gpus // (x.tp * x.pp * x.cp), 1))
+def data_parallel(gpus: Any, x: Layouts | Layout) -> Any:
+    """Return dp, which is at least 1: a column for many layouts, and an int for one."""
+    dp = np.maximum(gpus // (x.tp * x.pp * x.cp), 1)
+    return int(dp) if isinstance(x, Layout) else dp
 
 
 def microbatches(r: Recipe, x: Layouts) -> Column:
     return np.asarray(r.training.gbs // (x.mbs * data_parallel(r.cluster.gpus, x)))
 
 
-def _qkv_width(r: Recipe) -> int:
-    return (r.model.heads + 2 * r.model.kv_heads) * r.model.head_dim
+def _divides(degree: Column, sizes: Iterable[int]) -> Any:
+    return math.gcd(*sizes) % degree == 0
 
 
-def _dense_ffn(r: Recipe) -> int:
-    return r.model.shared_expert_ffn if r.model.experts else r.model.ffn
+def _blocks(r: Recipe, role: str) -> list[Block]:
+    return [block for block in stack_of(r.model).layer_blocks if block.role == role]
+
+
+def _scores(r: Recipe) -> list[Scores]:
+    return [op for block in stack_of(r.model).layer_blocks for op in block.scores]
+
+
+def _input_widths(r: Recipe, role: str, split: str) -> list[int]:
+    return [width for block in _blocks(r, role) for width in block.input_widths(split)]
+
+
+def _expert_gemms(r: Recipe) -> list[Linear]:
+    return [
+        op for block in _blocks(r, "experts") for op in block.linears if op.input.rows == ROUTED
+    ]
+
+
+def _kv_heads_split(r: Recipe, x: Layouts) -> Any:
+    heads = [op.key.heads for op in _scores(r)]
+    return np.all([(count % x.tp == 0) | (x.tp % count == 0) for count in heads], axis=0)
+
+
+def _projections_split(r: Recipe, x: Layouts) -> Any:
+    outputs = (op.output for block in _blocks(r, "attention") for op in block.linears)
+    return _divides(x.tp, (output.width for output in outputs if output.split == TP))
 
 
 def _sequence_splits(r: Recipe, x: Layouts) -> Any:
@@ -50,17 +82,19 @@ def _sequence_splits(r: Recipe, x: Layouts) -> Any:
 
 
 def _heads_exchange(r: Recipe, x: Layouts) -> Any:
-    divides = r.model.kv_heads % (x.tp * x.cp) == 0
+    divides = _divides(x.tp * x.cp, (op.key.heads for op in _scores(r)))
     return (x.cp == 1) | divides | (not planned_software(r).cp_all_to_all)
 
 
 def _fp8_widths_align(r: Recipe, x: Layouts) -> Any:
-    model, unit = r.model, x.tp * FP8_MULTIPLE
-    split_widths = (_qkv_width(r), model.heads * model.head_dim, _dense_ffn(r))
-    aligned = np.gcd.reduce(split_widths) % unit == 0
-    if model.experts:
-        aligned = aligned & (model.active_ffn % (x.etp * FP8_MULTIPLE) == 0)
-    return (r.training.precision != "fp8") | (aligned & (model.hidden % FP8_MULTIPLE == 0))
+    if r.training.precision != "fp8":
+        return True
+    blocks = stack_of(r.model, Execution(fp8=True)).layer_blocks
+    sides = {t for block in blocks for op in block.linears if op.fp8 for t in (op.input, op.output)}
+    aligned, parts = True, {TP: x.tp, ETP: x.etp}
+    for side in sides:
+        aligned = aligned & (side.width % (parts.get(side.split, 1) * FP8_MULTIPLE) == 0)
+    return aligned
 
 
 def _fp8_tokens_align(r: Recipe, x: Layouts) -> Any:
@@ -75,31 +109,31 @@ RULES = (
     Rule(
         "heads",
         ("tp",),
-        lambda r, x: r.model.heads % x.tp == 0,
+        lambda r, x: _divides(x.tp, (op.query.heads for op in _scores(r))),
         "tp={tp} must divide the {model.heads} attention heads",
     ),
     Rule(
         "kv_heads",
         ("tp",),
-        lambda r, x: (r.model.kv_heads % x.tp == 0) | (x.tp % r.model.kv_heads == 0),
+        _kv_heads_split,
         "tp={tp} must divide the {model.kv_heads} KV heads, or be a multiple of them",
     ),
     Rule(
         "qkv_width",
         ("tp",),
-        lambda r, x: _qkv_width(r) % x.tp == 0,
+        _projections_split,
         "tp={tp} must divide the width of the QKV projection",
     ),
     Rule(
         "ffn",
         ("tp",),
-        lambda r, x: (r.model.experts > 0) | (r.model.ffn % x.tp == 0),
+        lambda r, x: _divides(x.tp, _input_widths(r, "mlp", TP)),
         "tp={tp} must divide the FFN width {model.ffn}",
     ),
     Rule(
         "shared_expert_ffn",
         ("tp",),
-        lambda r, x: r.model.shared_expert_ffn % x.tp == 0,
+        lambda r, x: _divides(x.tp, _input_widths(r, "experts", TP)),
         "tp={tp} must divide the shared expert's width {model.shared_expert_ffn}",
     ),
     Rule(
@@ -130,7 +164,8 @@ RULES = (
         "context_kernel",
         ("cp",),
         lambda r, x: (x.cp == 1) | planned_software(r).fused_attention | r.cluster.gpu.is_cpu,
-        "cp={cp} needs fused attention, which this precision, card or head size lacks",
+        "cp={cp} needs fused attention, which this precision, card or head size lacks, or "
+        "kernels.attention turns off",
     ),
     Rule(
         "context_length",
@@ -142,7 +177,8 @@ RULES = (
         "context_window",
         ("tp", "cp"),
         _heads_exchange,
-        "with a sliding window, tp={tp} x cp={cp} must divide the {model.kv_heads} KV heads",
+        "with a sliding window or kernels.context_exchange=all_to_all, tp={tp} x cp={cp} must "
+        "divide the {model.kv_heads} KV heads",
     ),
     Rule(
         "gpus",
@@ -159,19 +195,19 @@ RULES = (
     Rule(
         "experts",
         ("ep",),
-        lambda r, x: r.model.experts % x.ep == 0,
+        lambda r, x: _divides(x.ep, (op.experts for op in _expert_gemms(r))),
         "ep={ep} must divide the {model.experts} experts",
     ),
     Rule(
         "expert_ffn",
         ("etp",),
-        lambda r, x: (r.model.experts == 0) | (r.model.active_ffn % x.etp == 0),
+        lambda r, x: _divides(x.etp, _input_widths(r, "experts", ETP)),
         "etp={etp} must divide the experts' FFN width {model.active_ffn}",
     ),
     Rule(
         "expert_bias",
         ("etp",),
-        lambda r, x: (x.etp == 1) | (not (r.model.experts and r.model.ffn_bias)),
+        lambda r, x: (x.etp == 1) | (not any(op.bias for op in _expert_gemms(r))),
         "etp={etp} must be 1 for experts with biases",
     ),
     # Megatron starts, but it keeps experts apart from dense weights only if ep > 1.
@@ -273,13 +309,13 @@ RULES = (
 
 
 def broken_rules(recipe: Recipe, rules: Sequence[Rule]) -> list[str]:
-    """Why the recipe's own layout is illegal; nothing if it is legal."""
+    """Return why the recipe's own layout is illegal; nothing if it is legal."""
     layouts = Layouts.of([recipe.layout])
     broken = [rule for rule in rules if not rule.check(recipe, layouts)[0]]
     if any(rule.name == "gpus" for rule in broken):  # then there is no dp to judge by
         return [rule.explain(recipe, layouts) for rule in broken if "{dp}" not in rule.reason]
     reasons = [rule.explain(recipe, layouts) for rule in broken]
-    dp = data_parallel(recipe.cluster.gpus, layouts)[0]
+    dp = data_parallel(recipe.cluster.gpus, recipe.layout)
     if recipe.layout.dp != dp:
         reasons.append(f"dp={recipe.layout.dp} must be {dp}, which is gpus / (tp x pp x cp)")
     return reasons or _broken_split(recipe)

@@ -1,78 +1,87 @@
-"""The kernels and overlaps of a job. Rules, costs and emitted flags all read them from here."""
+"""What the cost model and the rules need to know of the software that runs a job."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from configurator.layouts.columns import Column, Layouts
+from configurator.recipes.kernels import gpu_attention, kernels_of
 from configurator.recipes.schema import Recipe
 
 PLANNED_STACK = "transformer-engine"
-MAX_FUSED_HEAD_DIM = 256
 # From userbuffers.cu of Transformer Engine 2.11. At any other tp it launches no kernel, without an
 # error, and the sum over ranks is never taken.
 TP_OVERLAP_SIZES = (2, 4, 8, 16, 32)
-# Its reduce-scatter cuts each row into 4 parts, and moves a part in whole lines of 8 values.
-TP_OVERLAP_HIDDEN_MULTIPLE = 4 * 8
+
+
+class Traits(NamedTuple):
+    """How a stack of software differs in memory and traffic. Its speed is in fitted constants."""
+
+    # Each tp rank sends only its slice to the next stage, even without sequence parallelism.
+    slices_pipeline_sends: bool = False
+    # A stage's outputs live until their backward pass; megatron-core frees them once sent.
+    keeps_stage_outputs: bool = False
+    # Autograd's 16-bit gradients stay allocated beside the fp32 ones that they are added to.
+    keeps_both_gradients: bool = False
+    bucket_bytes: float = 0
+    cached_bytes: float = 0  # what nvidia-smi shows beyond all that is counted
+
+
+TRAITS = {
+    PLANNED_STACK: Traits(),
+    "apex": Traits(slices_pipeline_sends=True),
+    # By default DeepSpeed reduces and gathers in 16-bit buckets of 5e8 values, and has three.
+    "deepspeed": Traits(
+        slices_pipeline_sends=True,
+        keeps_stage_outputs=True,
+        keeps_both_gradients=True,
+        bucket_bytes=3 * 5e8 * 2,
+        cached_bytes=5 * 2**30,  # the median over BLOOM's readings
+    ),
+    "pytorch": Traits(),
+    "nanotron": Traits(keeps_stage_outputs=True),
+}
 
 
 class Software(NamedTuple):
-    stack: str  # which fitted constants apply
+    stack: str  # which traits and fitted constants apply
     fused_attention: bool
     fused_cross_entropy: bool
     tp_overlap: bool  # where the layout allows it: see `overlaps_tp`
     dp_overlap: bool
     cp_all_to_all: bool  # rather than a ring
-    runs_transformers: bool = False  # its modules, under DeepSpeed's ZeRO, rather than Megatron's
-    ddp_at_zero_0: bool = False  # torch's DDP under autocast, rather than DeepSpeed's stage 0
+    fused_activation: bool = True
+    grouped_gemm: bool = True
 
 
 def planned_software(recipe: Recipe) -> Software:
-    software, engine = _megatron_software(recipe), recipe.launch.engine
-    if engine not in ("deepspeed", "lightning"):
-        return software
-    has_bias = recipe.model.position == "relative"
-    return software._replace(
-        stack="pytorch",
-        fused_attention=not has_bias if recipe.cluster.gpu.is_cpu else software.fused_attention,
-        tp_overlap=False,
-        runs_transformers=True,
-        ddp_at_zero_0=engine == "lightning",
+    """Return the software that our launch files ask for."""
+    if not recipe.launch.runs_megatron:
+        return _transformers_software(recipe)
+    kernels, on_cpu = kernels_of(recipe), recipe.cluster.gpu.is_cpu
+    return Software(
+        stack="pytorch" if on_cpu else PLANNED_STACK,
+        fused_attention=kernels.attention != "unfused",
+        fused_cross_entropy=kernels.loss != "plain",
+        tp_overlap=bool(kernels.tp_overlap),
+        dp_overlap=bool(kernels.dp_overlap) and not on_cpu,  # the same cores would do both
+        cp_all_to_all=kernels.context_exchange == "all_to_all",
+        fused_activation=bool(kernels.fused_activation),
+        grouped_gemm=kernels.grouped_gemm is not False,
     )
 
 
-def _megatron_software(recipe: Recipe) -> Software:
-    """What the emitted flags ask of Megatron: on a GPU, with Transformer Engine."""
-    model, training, gpu = recipe.model, recipe.training, recipe.cluster.gpu
-    if gpu.is_cpu:
-        return Software(
-            stack="pytorch",
-            # Our trainer uses torch's kernel, and gathers the keys for cp. Megatron-LM has none.
-            fused_attention=recipe.launch.engine == "megatron-core",
-            fused_cross_entropy=False,
-            tp_overlap=False,
-            dp_overlap=False,  # the same cores would do both
-            cp_all_to_all=False,
-        )
+def _transformers_software(recipe: Recipe) -> Software:
+    model, on_cpu = recipe.model, recipe.cluster.gpu.is_cpu
+    has_bias = model.position == "relative"
     return Software(
-        stack=PLANNED_STACK,
-        # Fused kernels need 16-bit inputs and Ampere, and are not sure to train a position bias.
-        fused_attention=training.precision != "fp32"
-        and gpu.generation != "volta"
-        and model.position != "relative"
-        and model.head_dim % 8 == 0
-        and model.head_dim <= MAX_FUSED_HEAD_DIM,
-        # Megatron withdrew Transformer Engine's kernel as unstable, and its own takes more memory.
+        stack="pytorch",
+        fused_attention=not has_bias if on_cpu else gpu_attention(recipe) != "unfused",
         fused_cross_entropy=False,
-        # The user buffers are bf16, hold one dense layer's shapes and rely on NVLink multicast.
-        tp_overlap=(gpu.generation == "hopper" or gpu.is_blackwell)
-        and gpu.link == "nvlink"
-        and training.precision in ("bf16", "fp8")
-        and model.architecture == "decoder"
-        and model.hidden % TP_OVERLAP_HIDDEN_MULTIPLE == 0
-        and not model.experts,
-        dp_overlap=True,
-        cp_all_to_all=model.window_at(training.seq) is not None,  # the ring has no windows
+        tp_overlap=False,
+        dp_overlap=not on_cpu,
+        cp_all_to_all=False,
+        fused_activation=model.activation == "silu",  # as in the runs that "pytorch" is fitted to
     )
 
 

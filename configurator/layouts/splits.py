@@ -55,12 +55,15 @@ def _pace_in_layers(chunks: ChunkLayers, loss_layers: float) -> float:
 
 @functools.lru_cache(maxsize=4096)
 def splits(layers: int, pp: int, vpp: int, loss_layers: float) -> tuple[ChunkLayers, ...]:
-    """The fastest split, and after it the most even one if that differs: it may need less memory.
+    """Return the fastest split, then the most even one if that differs: it may need less memory.
 
-    `loss_layers` is the work of the output layer and the loss, in layers.
+    `loss_layers` is the work of the output layer and the loss, in layers. There is no split where
+    the layers are too few.
     """
     if pp == 1:
         return (((layers,),),)
+    if pp > layers or pp * vpp > layers + 2:
+        return ()
     slot_counts = sorted({0, math.floor(loss_layers), math.ceil(loss_layers)})
     options = [_split(layers, pp, vpp, min(slots, layers)) for slots in slot_counts]
     fastest = min(options, key=lambda chunks: _pace_in_layers(chunks, loss_layers))

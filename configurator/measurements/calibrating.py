@@ -1,6 +1,6 @@
 """Adjusting the shipped constants to a few of a user's runs, and finding out whether it helped."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -38,9 +38,9 @@ class Outcome(NamedTuple):
 
 
 def _folds(runs: Sequence[Run]) -> Column:
-    """Repeats of one job and layout stay together; one would give the other away."""
-    numbers: dict[str, int] = {}
-    distinct = [numbers.setdefault(repr((run.job, run.layouts)), len(numbers)) for run in runs]
+    """Return each run's fold. Repeats of a run stay together: one would give the other away."""
+    numbers: dict[Hashable, int] = {}
+    distinct = [numbers.setdefault((run.job, run.layouts), len(numbers)) for run in runs]
     if len(numbers) < MIN_RUNS:
         raise InputError(
             f"Calibration needs at least {MIN_RUNS} different runs with step_seconds, so that one "

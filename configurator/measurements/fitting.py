@@ -28,7 +28,7 @@ def fit(
     contrasts: Column | None = None,
     frozen: tuple[str, ...] = (),
 ) -> dict[str, float]:
-    """`start` with the constants that the runs use fitted to their step times.
+    """Return `start` with the constants that the runs use fitted to their step times.
 
     A constant is believed to lie within a quarter of its range of its start, times `freedom`.
     Each row of `contrasts` is a weighted sum of the runs' log errors that should be zero too.
@@ -49,20 +49,30 @@ def fit(
     def values_at(point: Column) -> dict[str, float]:
         return {**start, **dict(zip(keys, np.exp(point).tolist(), strict=True))}
 
-    def errors_at(point: Column) -> Column:
-        errors = (np.log(predictor.step_seconds(values_at(point))) - measured) / NOISE
-        return np.asarray(errors if contrasts is None else np.append(errors, contrasts @ errors))
+    def run_errors_at(point: Column) -> Column:
+        return np.asarray((np.log(predictor.step_seconds(values_at(point))) - measured) / NOISE)
+
+    def with_contrasts(errors: Column) -> Column:
+        return errors if contrasts is None else np.append(errors, errors @ contrasts.T, axis=-1)
+
+    names = np.array([key.partition(".")[0] for key in keys])
+    read_by = [
+        predictor.key_of_each_run(name) == key for name, key in zip(names, keys, strict=True)
+    ]
+
+    def slopes_at(point: Column, errors: Column) -> Column:
+        """Return [key, run]. A run reads one key of each constant, so all its keys move at once."""
+        moved = {name: run_errors_at(point + _NUDGE * (names == name)) for name in set(names)}
+        return np.asarray((np.array([moved[name] for name in names]) - errors) * read_by / _NUDGE)
 
     def loss_at(point: Column) -> float:
-        misfit = weight @ np.hypot(errors_at(point), 1)
+        misfit = weight @ np.hypot(with_contrasts(run_errors_at(point)), 1)
         return float(misfit + np.sum(((point - centre) / spread) ** 2) / 2)
 
     point, loss = centre, loss_at(centre)
     for _ in range(ITERATIONS):
-        errors = errors_at(point)
-        slopes = (
-            np.array([errors_at(point + _NUDGE * x) - errors for x in np.eye(len(keys))]) / _NUDGE
-        )
+        errors = run_errors_at(point)
+        errors, slopes = with_contrasts(errors), with_contrasts(slopes_at(point, errors))
         weighted = slopes * (weight / np.hypot(errors, 1))
         gradient = weighted @ errors + (point - centre) / spread**2
         curvature = weighted @ slopes.T + np.diag(spread**-2.0)

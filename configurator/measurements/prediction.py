@@ -1,17 +1,44 @@
 """Many runs costed at once, row by row, with the search's own formulas."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from configurator.cost.constants import PRIORS, Constants, Values, key_of
-from configurator.cost.job import GIB, Job, Shard
-from configurator.cost.memory import memory
+from configurator.cost.job import GIB, Job
+from configurator.cost.memory import Memory, memory
+from configurator.cost.shard import Shard
+from configurator.cost.stacking import form_of, stacked
 from configurator.cost.stages import Stages, stages_of
 from configurator.cost.step_time import step_time
 from configurator.layouts.columns import Column, Layouts
 from configurator.measurements.runs import Run
 from configurator.recipes.schema import Layout
+
+
+class _Batch(NamedTuple):
+    """Rows whose models have the same ops, and so can be costed as one job."""
+
+    rows: Column
+    shard: Shard
+    stages: Stages
+    memory: Memory
+
+
+def _batches(jobs: Sequence[Job], layouts: Sequence[Layout]) -> list[_Batch]:
+    rows_by_form = defaultdict(list)
+    for row, job in enumerate(jobs):
+        rows_by_form[form_of(job)].append(row)
+    batches = []
+    for rows in rows_by_form.values():
+        shard = Shard(stacked([jobs[n] for n in rows]), Layouts.of([layouts[n] for n in rows]))
+        stages = Stages.stacked(
+            [stages_of(jobs[n].stack, layouts[n].chunk_layers, heaviest_only=True) for n in rows]
+        )
+        batches.append(_Batch(np.array(rows), shard, stages, memory(shard, stages)))
+    return batches
 
 
 class Predictor:
@@ -21,18 +48,16 @@ class Predictor:
         self.runs = runs
         self._run_of_row = np.repeat(np.arange(len(runs)), [len(run.layouts) for run in runs])
         self._first_rows = np.flatnonzero(np.diff(self._run_of_row, prepend=-1))
-        self._layouts = layouts = [layout for run in runs for layout in run.layouts]
-        job = Job.stacked([run.job for run in runs for _ in run.layouts])
-        self._shard = Shard(job, Layouts.of(layouts))
-        self._stages = Stages.stacked(
-            [stages_of(x.chunk_layers, heaviest_only=True) for x in layouts]
-        )
-        self._memory = memory(self._shard, self._stages)
-        self._excess_bytes = np.maximum(self._memory.total.max(axis=0) - job.memory_bytes, 0)
+        self._layouts = [layout for run in runs for layout in run.layouts]
+        jobs = [run.job for run in runs for _ in run.layouts]
+        self._batches = _batches(jobs, self._layouts)
+        self._place_of_row = np.argsort(np.concatenate([batch.rows for batch in self._batches]))
+        self._peak_bytes = self._by_row([x.memory.total.max(axis=0) for x in self._batches])
+        self._excess_bytes = np.maximum(self._peak_bytes - [job.memory_bytes for job in jobs], 0)
         # For each constant, the keys that these runs use, and which of them each row uses.
         self._keys = {}
         for name in PRIORS:
-            used = [key_of(name, run.recipe.cluster.gpu.generation, run.stack) for run in runs]
+            used = [key_of(name, run.job) for run in runs]
             keys, key_of_run = np.unique(used, return_inverse=True)
             self._keys[name] = keys.tolist(), key_of_run[self._run_of_row]
 
@@ -40,31 +65,49 @@ class Predictor:
     def keys(self) -> list[str]:
         return [key for keys, _ in self._keys.values() for key in keys]
 
+    def _by_row(self, of_batches: Sequence[Column]) -> Column:
+        return np.asarray(np.concatenate(of_batches)[self._place_of_row])
+
     def _seconds_and_rows(self, values: Values) -> tuple[Column, Column]:
         columns = {
             name: np.array([values.get(key, PRIORS[name].value) for key in keys])[key_of_row]
             for name, (keys, key_of_row) in self._keys.items()
         }
-        seconds = step_time(self._shard, self._stages, Constants(**columns)).total
+
+        def batch_seconds(batch: _Batch) -> Column:
+            constants = Constants(**{name: column[batch.rows] for name, column in columns.items()})
+            return step_time(batch.shard, batch.stages, constants).total
+
+        seconds = self._by_row([batch_seconds(batch) for batch in self._batches])
         rows = np.lexsort((seconds, self._excess_bytes, self._run_of_row))[self._first_rows]
         return seconds[rows], rows
 
     def step_seconds(self, values: Values) -> Column:
         return self._seconds_and_rows(values)[0]
 
+    def key_of_each_run(self, name: str) -> Column:
+        """Return the key under which each run reads a constant."""
+        keys, key_of_row = self._keys[name]
+        return np.asarray(np.array(keys)[key_of_row[self._first_rows]])
+
     def layouts_and_peak_gib(self, values: Values) -> tuple[list[Layout], Column]:
-        """The layout that stands for each run, and all that its heaviest rank holds."""
+        """Return the layout that stands for each run, and all that its heaviest rank holds."""
         rows = self._seconds_and_rows(values)[1]
-        return [self._layouts[row] for row in rows], self._memory.total.max(axis=0)[rows] / GIB
+        return [self._layouts[row] for row in rows], self._peak_bytes[rows] / GIB
 
     def memory_gib_and_fits(self, values: Values) -> tuple[Column, Column]:
-        """Memory is of each run's own kind and rank; a fit is judged on all, on every rank."""
-        rows, held = self._seconds_and_rows(values)[1], self._memory
-        kinds = {"allocated": held.allocated, "reserved": held.reserved, "nvidia-smi": held.total}
-        peaks = []
-        for run, row in zip(self.runs, rows, strict=True):
-            stages = kinds[run.memory_kind][:, row]
-            peaks.append(
-                {"first": stages[0], "last": stages[-1]}.get(run.memory_rank, stages.max())
-            )
-        return np.array(peaks) / GIB, self._excess_bytes[rows] == 0
+        """Return each run's memory, of its own kind and rank, and whether every rank fits."""
+        rows, peaks = self._seconds_and_rows(values)[1], np.zeros(len(self._layouts))
+        for batch in self._batches:
+            held = batch.memory
+            kinds = {
+                "allocated": held.allocated,
+                "reserved": held.reserved,
+                "nvidia-smi": held.total,
+            }
+            for column, row in enumerate(batch.rows):
+                run = self.runs[self._run_of_row[row]]
+                stages = kinds[run.memory_kind][:, column]
+                by_rank = {"first": stages[0], "last": stages[-1]}
+                peaks[row] = by_rank.get(run.memory_rank, stages.max())
+        return peaks[rows] / GIB, self._excess_bytes[rows] == 0

@@ -8,16 +8,16 @@ from typing import Annotated, Any
 
 from configurator.cost.job import Job, job_of
 from configurator.errors import InputError, shown
-from configurator.fields import OneOf, Range, checked_as, from_mapping
+from configurator.fields import OneOf, Range, checked_as
+from configurator.layouts.rules import data_parallel
 from configurator.layouts.software import PLANNED_STACK, Software, planned_software
 from configurator.layouts.space import divisors
 from configurator.layouts.splits import ChunkLayers, splits
 from configurator.measurements.table import COLUMNS, REQUIRED, Row
 from configurator.recipes.catalog import FAMILIES
-from configurator.recipes.hardware import shipped_card
+from configurator.recipes.hardware import cluster_with, shipped_gpu
 from configurator.recipes.schema import (
     MAX_LAYERS,
-    Cluster,
     Launch,
     Layout,
     Model,
@@ -39,11 +39,14 @@ _OTHER_STACKS = {
     "pytorch": "pytorch",
     "nanotron": "nanotron",
 }
-_Measured = Annotated[float, Range(1e-6, 10**7)] | None
-_Status = Annotated[str, OneOf("ok", "oom", "crash", "failed", "timeout", "no_metric")]
 _GradPrecision = Annotated[str, OneOf("fp32", "bf16", "fp16")]
-_MemoryKind = Annotated[str, OneOf("allocated", "reserved", "nvidia-smi")]
-_MemoryRank = Annotated[str, OneOf("max", "first", "last", "unknown")]
+_OUTCOME_COLUMNS = {
+    "status": Annotated[str, OneOf("ok", "oom", "crash", "failed", "timeout", "no_metric")],
+    "step_seconds": Annotated[float, Range(1e-6, 10**7)],
+    "peak_memory_gib": Annotated[float, Range(1e-6, 10**7)],
+    "memory_kind": Annotated[str, OneOf("allocated", "reserved", "nvidia-smi")],
+    "memory_rank": Annotated[str, OneOf("max", "first", "last", "unknown")],
+}
 
 
 @dataclass(frozen=True)
@@ -51,18 +54,17 @@ class Run:
     row: Row
     recipe: Recipe  # without the layout
     job: Job
-    stack: str
     # More than one where the layout is not fully known; the fastest that fits stands for the run.
     layouts: tuple[Layout, ...]
-    status: str
-    step_seconds: float | None
-    peak_memory_gib: float | None
-    memory_kind: str
-    memory_rank: str
+    status: str = "ok"
+    step_seconds: float | None = None
+    peak_memory_gib: float | None = None
+    memory_kind: str = "nvidia-smi"
+    memory_rank: str = "max"
 
 
-def run_of(row: Row, card_named: Callable[[str], Cells] = shipped_card) -> Run:
-    """Raises `InputError` for a row that describes no possible run."""
+def run_of(row: Row, card_named: Callable[[str], Cells] = shipped_gpu) -> Run:
+    """Return the run that a row describes, or raise `InputError` if there can be none."""
     cells = row.cells
     if row.error:
         raise InputError(row.error)
@@ -70,41 +72,25 @@ def run_of(row: Row, card_named: Callable[[str], Cells] = shipped_card) -> Run:
         if not cells.get(name):
             raise InputError(f"{name} is empty or 0, and has no default.")
     recipe = _recipe(cells, card_named(cells["gpu"]))
-    software = _software(cells, recipe)
-    job = job_of(recipe, software)
+    job = job_of(recipe, _software(cells, recipe))
     grads = checked_as("grad_precision", _grad_precision(cells, recipe), _GradPrecision)
     # NVIDIA's recipes have sent tokens between nodes with DeepEP since it appeared.
     deepep = cells.get("deepep", "framework" in cells and cells.get("year", 0) >= DEEPEP_SINCE)
-    return Run(
-        row=row,
-        job=replace(job, grad_bytes=4 if grads == "fp32" else 2, deepep=deepep),
-        recipe=recipe,
-        stack=software.stack,
-        layouts=_layouts(cells, recipe),
-        status=checked_as("status", cells.get("status", "ok"), _Status),
-        step_seconds=checked_as("step_seconds", cells.get("step_seconds"), _Measured),
-        peak_memory_gib=checked_as("peak_memory_gib", cells.get("peak_memory_gib"), _Measured),
-        memory_kind=checked_as("memory_kind", cells.get("memory_kind", "nvidia-smi"), _MemoryKind),
-        memory_rank=checked_as("memory_rank", cells.get("memory_rank", "max"), _MemoryRank),
-    )
+    job = replace(job, grad_bytes=4 if grads == "fp32" else 2, deepep=deepep)
+    layouts = _layouts(cells, recipe)
+    outcome = {
+        name: checked_as(name, cells[name], kind)
+        for name, kind in _OUTCOME_COLUMNS.items()
+        if name in cells
+    }
+    return Run(row, recipe, job, layouts, **outcome)
 
 
 def planned_run(name: str, recipe: Recipe) -> Run:
-    """A recipe with a legal layout, as a run that has not been measured yet."""
-    software = planned_software(recipe)
+    """Return a recipe with a legal layout as a run that has not been measured yet."""
     chunks = recipe.layout.chunk_layers or ((recipe.model.layers,),)
-    return Run(
-        row=Row(name, {}, None),
-        recipe=recipe,
-        job=job_of(recipe, software),
-        stack=software.stack,
-        layouts=(replace(recipe.layout, chunk_layers=chunks),),
-        status="ok",
-        step_seconds=None,
-        peak_memory_gib=None,
-        memory_kind="nvidia-smi",
-        memory_rank="max",
-    )
+    layout = replace(recipe.layout, chunk_layers=chunks)
+    return Run(Row(name, {}, None), recipe, job_of(recipe), (layout,))
 
 
 def cells_of(recipe: Recipe) -> dict[str, Any]:
@@ -142,7 +128,7 @@ def _block_of(family: str) -> Model:
 
 
 def _model(cells: Cells) -> Model:
-    """The family gives what the table has no column for: norms, positions and biases."""
+    """Return the row's model. Its family gives what has no column: norms, positions and biases."""
     fallback = "t5" if cells.get("decoder_layers") else "llama" if cells.get("gated") else "gpt3"
     block = _block_of(cells["family"] if cells.get("family") in FAMILIES else fallback)
     layers, hidden, heads = cells["layers"], cells["hidden"], cells["heads"]
@@ -153,7 +139,7 @@ def _model(cells: Cells) -> Model:
         "shared_expert_ffn": cells.get("shared_expert_ffn", 0) if experts else 0,
     }
     decoder_layers = cells.get("decoder_layers") or (layers if block.decoder_layers else 0)
-    model = replace(
+    return replace(
         block,
         architecture="encoder_decoder" if decoder_layers else block.architecture,
         layers=layers,
@@ -168,14 +154,12 @@ def _model(cells: Cells) -> Model:
         **expert_fields,
         **_given(cells, "gated", "vocab", "tied", "dropout"),
     )
-    # Only our own engines lack a fused GeGLU.
-    return replace(model, activation="silu") if model.gated and "engine" not in cells else model
 
 
 def _recipe(cells: Cells, card: Cells) -> Recipe:
     model = _model(cells)
     given = _given(cells, "gpus", "gpus_per_node", "internode_gbps_per_gpu")
-    cluster = from_mapping(Cluster, {**card, **given})
+    cluster = cluster_with({**card, **given})
     training = Training(
         seq=cells["seq"],
         decoder_seq=cells.get("decoder_seq") or -(-cells["seq"] // 4)
@@ -226,7 +210,7 @@ def _layouts(cells: Cells, recipe: Recipe) -> tuple[Layout, ...]:
         raise InputError(f"ep={layout.ep} is above the {recipe.model.experts} experts.")
     layout = replace(
         layout,
-        dp=gpus // model_gpus,
+        dp=data_parallel(gpus, layout),
         etp=cells.get("etp", layout.tp) if recipe.model.experts else 1,
         sequence_parallel=layout.tp > 1 and cells.get("sequence_parallel", True),
         recompute=cells.get("recompute", "full" if layout.recompute_layers else "none"),
@@ -257,9 +241,7 @@ def _splits(cells: Cells, recipe: Recipe, layout: Layout) -> tuple[ChunkLayers, 
     layers, pp, vpp = recipe.model.layers, layout.pp, layout.vpp
     if pp == 1:
         return (((layers,),),) if vpp == 1 else ((_shared_evenly(layers, vpp),),)
-    ours: tuple[ChunkLayers, ...] = ()
-    if pp <= layers and pp * vpp <= layers + 2:
-        ours = splits(layers, pp, vpp, loss_in_layers(recipe.model, recipe.training))
+    ours = splits(layers, pp, vpp, loss_in_layers(recipe.model, recipe.training))
     if "stage_layers" not in cells and ours:
         # A run of another framework has the even split; one of our own recipes, the planner's.
         return ours[-1:] if "framework" in cells else ours

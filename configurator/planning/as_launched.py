@@ -4,8 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from configurator.cost.calibration import Calibration
-from configurator.cost.constants import Constants, Values, constants_for
-from configurator.cost.estimate import Estimate, estimate, planned_job
+from configurator.cost.estimate import Estimate, estimate
 from configurator.cost.job import Job, job_of
 from configurator.engines import rules_for
 from configurator.errors import InputError
@@ -13,8 +12,8 @@ from configurator.layouts.rules import broken_rules
 from configurator.recipes.schema import Cluster, Recipe
 
 if TYPE_CHECKING:
-    from configurator.importing.extra_args import ReadBack, Terms
-    from configurator.importing.job import Imported
+    from configurator.review.extra_args import ReadBack, Terms
+    from configurator.review.imported import Imported
 
 
 def _has_megatron_args(recipe: Recipe) -> bool:
@@ -25,7 +24,7 @@ def _has_megatron_args(recipe: Recipe) -> bool:
 def _read_back(recipe: Recipe) -> "ReadBack | None":
     if not _has_megatron_args(recipe):
         return None
-    from configurator.importing.extra_args import read_back
+    from configurator.review.extra_args import read_back
 
     return read_back(recipe)
 
@@ -34,30 +33,28 @@ def search_terms(recipe: Recipe) -> "Terms | None":
     """Return the pins and rules that `extra_args` bring, if there are any to judge."""
     if not _has_megatron_args(recipe):
         return None
-    from configurator.importing import extra_args
+    from configurator.review import extra_args
 
     return extra_args.search_terms(recipe)
 
 
-def launched_job(recipe: Recipe, values: Values) -> tuple[Job, Constants]:
+def launched_job(recipe: Recipe) -> Job:
     """Return the job to cost, with the kernels that `extra_args` choose."""
     if not _has_megatron_args(recipe):
-        return planned_job(recipe, values)
-    from configurator.importing.extra_args import software_with
+        return job_of(recipe)
+    from configurator.review.extra_args import software_with
 
-    software, generation = software_with(recipe), recipe.cluster.gpu.generation
-    return job_of(recipe, software), constants_for(values, generation, software.stack)
+    return job_of(recipe, software_with(recipe))
 
 
-def costed_job(script: "Imported", calibration: Calibration) -> tuple[Job, Constants]:
+def costed_job(script: "Imported") -> Job:
     """Return the job to cost, with the script's kernels and overlaps in place of our plans'."""
-    job, generation = job_of(script.recipe, script.software), script.recipe.cluster.gpu.generation
-    constants = constants_for(calibration.constants, generation, script.software.stack)
-    return replace(job, grad_bytes=2) if script.halves_gradients else job, constants
+    job = job_of(script.recipe, script.software)
+    return replace(job, grad_bytes=2) if script.halves_gradients else job
 
 
 def script_estimate(script: "Imported", calibration: Calibration) -> Estimate:
-    return estimate([script.recipe], calibration, costed_job(script, calibration))[0]
+    return estimate([script.recipe], calibration, costed_job(script))[0]
 
 
 def room_text(cluster: Cluster) -> str:
@@ -67,7 +64,7 @@ def room_text(cluster: Cluster) -> str:
             f"for each rank, which gets {cluster.rank_memory_gib:.1f} of the machine's "
             f"{cluster.gpu.memory_gib:.1f}"
         )
-    return f"on a card of {cluster.gpu.memory_gib:.1f}"
+    return f"on a GPU of {cluster.gpu.memory_gib:.1f}"
 
 
 def memory_problems(peak_gib: float, cluster: Cluster) -> list[str]:
@@ -99,7 +96,7 @@ def start_warnings(recipe: Recipe) -> list[str]:
     read = _read_back(recipe)
     warnings = list(read.job.warnings if read and read.job else ())
     if recipe.training.init:
-        from configurator.train.initial_weights import init_warnings
+        from configurator.planning.initial_weights import init_warnings
 
         warnings += init_warnings(recipe)
     return warnings
@@ -109,7 +106,7 @@ def init_refusals(recipe: Recipe) -> list[str]:
     """Return what the job would refuse about `init`, as far as this machine can tell."""
     if not recipe.training.init:
         return []
-    from configurator.train.initial_weights import require_loadable
+    from configurator.planning.initial_weights import require_loadable
 
     try:
         require_loadable(recipe)

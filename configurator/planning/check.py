@@ -17,7 +17,7 @@ from configurator.planning.ranking import Candidate, candidate_of
 from configurator.recipes.schema import Recipe
 
 if TYPE_CHECKING:  # reading scripts is no part of most starts
-    from configurator.importing.job import Imported
+    from configurator.review.imported import Imported
 
 
 class Verdict(NamedTuple):

@@ -11,7 +11,6 @@ from configurator.layouts.columns import Layouts
 from configurator.layouts.rules import data_parallel
 from configurator.planning.ranking import Candidate, Plan
 from configurator.planning.request import Request, attempt, resolve
-from configurator.planning.search import Search
 from configurator.recipes.schema import Layout
 
 MOST_COUNTED = 500_000  # layouts; beyond about this many, a sample stands for them
@@ -65,7 +64,7 @@ class Explanation:
 
 
 def census_of(request: Request) -> Census:
-    search = Search(resolve(request)[0], request.pins, request.calibration.constants)
+    search = request.search(resolve(request)[0])
     by_coarse_axes = search.space.removed.copy()
     table, stride = search.costed_sample(MOST_COUNTED)
     counts = {

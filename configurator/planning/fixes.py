@@ -10,7 +10,6 @@ from typing import TypeVar
 from configurator.cost.job import GIB
 from configurator.errors import InputError
 from configurator.launchers.shell import quoted
-from configurator.layouts.software import planned_software
 from configurator.layouts.space import divisors
 from configurator.planning.as_launched import room_text
 from configurator.planning.ranking import Candidate, recipe_of
@@ -55,7 +54,7 @@ def refusal(request: Request, search: Search) -> str:
 
 def _search_without(request: Request, axes: list[str]) -> Search:
     freed = _released(request, axes)[1]
-    return Search(resolve(freed)[0], freed.pins, freed.calibration.constants)
+    return freed.search(resolve(freed)[0])
 
 
 def _illegal_pins(request: Request) -> list[str]:
@@ -72,7 +71,7 @@ def _illegal_pins(request: Request) -> list[str]:
 
 
 def why_no_plan(search: Search) -> tuple[str, bool]:
-    """The reason, and whether that is memory."""
+    """Return why the search found no plan, and whether the reason is memory."""
     recipe, cluster = search.recipe, search.recipe.cluster
     job = f"{recipe.model.name} on {cluster.gpus} x {cluster.gpu.name}"
     if search.turned_down:
@@ -82,9 +81,9 @@ def why_no_plan(search: Search) -> tuple[str, bool]:
         assert search.space.dead_end is not None
         problem = f"No layout is legal for {job}: {search.space.dead_end[1]}."
     else:
-        needed_gib, card_gib = lightest.peak_bytes[0] / GIB, cluster.rank_memory_gib
+        needed_gib, gpu_gib = lightest.peak_bytes[0] / GIB, cluster.rank_memory_gib
         problem = (
-            f"Nothing fits for {job}: {needed_gib - card_gib:.1f} GiB short. The lightest layout, "
+            f"Nothing fits for {job}: {needed_gib - gpu_gib:.1f} GiB short. The lightest layout, "
             f"{recipe_of(search, lightest, 0).layout.name}, needs {needed_gib:.1f} GiB of memory "
             f"{room_text(cluster)}."
         )
@@ -113,20 +112,20 @@ def lateness(request: Request, recipe: Recipe, needed_days: float) -> str:
     return _with_fixes(problem, fixes, recipe.cluster)
 
 
-def _enough_gpus(request: Request, at_this_pace: float) -> Iterator[Option]:
-    """The first few whole nodes that would do at the same efficiency, among the round counts."""
+def _enough_gpus(request: Request, at_this_speed: float) -> Iterator[Option]:
+    """Yield round GPU counts, and the first whole nodes that would do at the same efficiency."""
     cluster = request.cluster
     counts = set(_round_counts(cluster, larger=True))
-    if not cluster.gpu.is_cpu and at_this_pace < MOST_GPUS_SUGGESTED:
-        nodes = math.ceil(at_this_pace / cluster.gpus_per_node)
+    if not cluster.gpu.is_cpu and at_this_speed < MOST_GPUS_SUGGESTED:
+        nodes = math.ceil(at_this_speed / cluster.gpus_per_node)
         counts |= {(nodes + more) * cluster.gpus_per_node for more in range(MOST_NODES_TRIED)}
-    hopeful = sorted(n for n in counts if n >= at_this_pace / 2)  # fewer cannot catch up
+    hopeful = sorted(n for n in counts if n >= at_this_speed / 2)  # fewer cannot catch up
     return _on_gpus(request, hopeful)
 
 
 def _with_fixes(problem: str, fixes: list[Fix], cluster: Cluster) -> str:
     if not fixes:
-        larger = "GPUs, as with gpu=h100" if cluster.gpu.is_cpu else "a larger card"
+        larger = "GPUs, as with gpu=h100" if cluster.gpu.is_cpu else "a GPU with more memory"
         return f"{problem}\nTry a smaller model or {larger}."
     width = max(len(change) for change, _ in fixes)
     lines = [
@@ -219,6 +218,8 @@ def _other_extra_args(request: Request, search: Search) -> list[Fix]:
     """Find `extra_args` that plan: with the flags that they lack, or without those in the way."""
     if search.terms is None:
         return []
+    from configurator.review import proposals  # slow to import
+
     request, carried = replace(request, top=1), request.carried_args
     typed = search.recipe.launch.extra_args[len(carried) :]
 
@@ -227,20 +228,13 @@ def _other_extra_args(request: Request, search: Search) -> list[Fix]:
         change = f"extra_args={quoted(shlex.join(words)) if words else 'null'}"
         return _first_that_works([(change, replace(request, launch=launch))])
 
-    is_bridge = search.recipe.launch.engine == "bridge"  # its words each stand alone
-    starts = [n for n, word in enumerate(typed) if not n or is_bridge or word.startswith("--")]
+    starts = proposals.argument_starts(typed, search.recipe.launch.engine)
 
     def fix_without(dropped: list[int]) -> Fix | None:
         spans = itertools.pairwise([*starts, len(typed)])
         return fix_with([x for n, end in spans if n not in dropped for x in typed[n:end]])
 
-    lacking = [
-        str(word)
-        for problem in search.terms.flag_problems
-        for flag, values in (problem.mend or {}).items()
-        if values is not None and flag.startswith("--")
-        for word in (flag, *values)
-    ]
+    lacking = proposals.words_to_add(search.terms.flag_problems)
     fixes = [fix_with([*typed, *lacking])] if lacking else []
     if other := search.terms.overridden:  # the search knows only what keys say
         own, flagged = vars(search.recipe.training), vars(other.training)
@@ -302,7 +296,7 @@ def _round_counts(cluster: Cluster, *, larger: bool) -> Sequence[int]:
 def _memory_savers(request: Request, recipe: Recipe) -> Iterator[Option]:
     if recipe.training.grad_precision == "fp32":
         yield "grad_precision=bf16", request.with_training(grad_precision="bf16")
-    if planned_software(recipe).runs_transformers:
+    if not recipe.launch.runs_megatron:
         yield from _other_engines(request, recipe)
     elif 3 not in request.pins.get("zero", ()):
         yield from _fully_sharded(request, recipe)
@@ -326,12 +320,8 @@ def _other_engines(request: Request, recipe: Recipe) -> Iterator[Option]:
 
 
 def _fully_sharded(request: Request, recipe: Recipe) -> Iterator[Option]:
-    """Megatron's ZeRO 3 is searched only on request, and takes neither a CPU nor `init`."""
-    if (
-        recipe.cluster.gpu.is_cpu
-        or recipe.training.init
-        or planned_software(recipe).runs_transformers
-    ):
+    """Yield Megatron's ZeRO 3, which is searched only on request, and takes no CPU or `init`."""
+    if recipe.cluster.gpu.is_cpu or recipe.training.init or not recipe.launch.runs_megatron:
         return
     sharded = replace(request, pins={**request.pins, "zero": (3,)})
     if sharded.engine != "megatron-core":
@@ -342,10 +332,10 @@ def _fully_sharded(request: Request, recipe: Recipe) -> Iterator[Option]:
 
 
 def _combinations(request: Request, recipe: Recipe) -> Iterator[Option]:
-    """For requests that no single change fixes, from the mildest on. Pins may have to go too."""
+    """Yield options for when no single change is enough, mildest first. Pins may have to go too."""
     free = replace(request, pins={})
     starts = [("", request), *_fully_sharded(request, recipe)]
-    if planned_software(recipe).runs_transformers:
+    if not recipe.launch.runs_megatron:
         starts += _other_engines(request, recipe)
     if request.batch_is_fixed:
         for words, option in _other_batches(free, recipe.training.gbs, larger=True):

@@ -5,6 +5,7 @@ from typing import Any
 
 from configurator.errors import InputError, suggestion
 from configurator.layouts.columns import AXES
+from configurator.layouts.rules import data_parallel
 from configurator.layouts.splits import splits
 from configurator.planning.as_launched import reasons_against
 from configurator.recipes.schema import Recipe
@@ -37,7 +38,7 @@ def _rewritten(base: Recipe, changes: dict[str, Any]) -> Recipe:
     new = replace(old, **changes)
     if "vpp" not in changes and new.pp == 1 < old.pp:
         new = replace(new, vpp=1)
-    following: dict[str, Any] = {"dp": max(base.cluster.gpus // (new.tp * new.pp * new.cp), 1)}
+    following: dict[str, Any] = {"dp": data_parallel(base.cluster.gpus, new)}
     if "sequence_parallel" not in changes and new.tp != old.tp:
         lengths = (training.seq // new.cp, training.decoder_seq or 0)
         following["sequence_parallel"] = new.tp > 1 and not any(n % new.tp for n in lengths)
@@ -48,12 +49,8 @@ def _rewritten(base: Recipe, changes: dict[str, Any]) -> Recipe:
     if "recompute_layers" not in changes and changes.get("recompute", "full") != "full":
         following["recompute_layers"] = None
     if "chunk_layers" not in changes and (new.pp, new.vpp) != (old.pp, old.vpp):
-        can_split = 1 < new.pp <= model.layers and new.pp * new.vpp <= model.layers + 2
-        following["chunk_layers"] = (
-            splits(model.layers, new.pp, new.vpp, loss_in_layers(model, training))[0]
-            if can_split
-            else None
-        )
+        options = splits(model.layers, new.pp, new.vpp, loss_in_layers(model, training))
+        following["chunk_layers"] = options[0] if options and new.pp > 1 else None
     if model.padded_vocab is None:
         model = replace(model, padded_vocab=padded(model.vocab, min(new.tp, model.heads)))
     return replace(base, model=model, layout=replace(new, **following))

@@ -82,8 +82,8 @@ class Plan:
 
 
 def _candidates(recipes: list[Recipe], calibration: Calibration) -> tuple[Candidate, ...]:
-    job = launched_job(recipes[0], calibration.constants)
-    return tuple(map(Candidate, recipes, estimate(recipes, calibration, job)))
+    estimates = estimate(recipes, calibration, launched_job(recipes[0]))
+    return tuple(map(Candidate, recipes, estimates))
 
 
 def candidate_of(recipe: Recipe, calibration: Calibration) -> Candidate:

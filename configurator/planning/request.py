@@ -6,16 +6,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from configurator.cost.calibration import Calibration, shipped_calibration
+from configurator.engines import on_oldest_release
 from configurator.errors import InputError
 from configurator.fields import patched
 from configurator.launchers import require_expressible
 from configurator.layouts.space import Pins
+from configurator.megatron.releases import AUTO, OLDEST
 from configurator.planning.as_launched import init_refusals, start_warnings
 from configurator.planning.ranking import DEFAULT_TOP, Plan, ranked
 from configurator.planning.search import Search
 from configurator.recipes import finetuning
 from configurator.recipes.catalog import FAMILIES
 from configurator.recipes.family import Family, Preset
+from configurator.recipes.hardware import cluster_with
 from configurator.recipes.schema import MAX_BATCH, Cluster, Launch, Recipe, Training
 from configurator.sizing.budget import estimate_training_time
 from configurator.sizing.counts import active_parameters, parameters
@@ -93,20 +96,29 @@ class Request:
         has_shape = self.size_billions or {"layers", "hidden"} <= self.model.keys()
         return isinstance(self.base, Family) and not has_shape
 
+    def search(self, recipe: Recipe) -> Search:
+        return Search(recipe, self.pins, self.calibration.constants)
+
     def with_training(self, **changes: Any) -> "Request":
         return replace(self, training={**self.training, **changes})
 
     def with_gpus(self, gpus: int) -> "Request":
-        cluster = replace(self.cluster, gpus=gpus)
-        if cluster.gpu.is_cpu and self.cluster.nodes == 1:  # more ranks bring no second machine
-            cluster = replace(cluster, gpus_per_node=gpus)
+        cluster = cluster_with({"gpus": gpus}, self.cluster)
         return replace(self, cluster=cluster, gpus_are_open=False)
+
+
+def with_launch(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
+    """Apply launch keys. `megatron=auto` becomes the oldest release that can run the job."""
+    is_auto = changes.get("megatron") == AUTO
+    changes = {**changes, "megatron": OLDEST} if is_auto else changes
+    recipe = replace(recipe, launch=patched(recipe.launch, changes, "launch"))
+    return on_oldest_release(recipe) if is_auto else recipe
 
 
 def attempt(request: Request) -> tuple[Search, Plan | None]:
     """Plan the request as it stands. The search can tell why there is no plan."""
     recipe, notes = resolve(request)
-    search = Search(recipe, request.pins, request.calibration.constants)
+    search = request.search(recipe)
     plan = ranked(search, request.top, request.calibration)
     return search, plan and replace(plan, notes=(*notes, *start_warnings(plan.best.recipe)))
 
@@ -132,13 +144,12 @@ def days_if_late(request: Request, plan: Plan) -> float | None:
 
 
 def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
-    """The recipe, without a layout yet, and a note for every default that had to move."""
+    """Return the recipe, without a layout yet, and a note for every default that had to move."""
     (model, defaults), sizing_notes = _sized(request)
     notes = [*request.notes, *sizing_notes]
     stored = request.base if isinstance(request.base, Recipe) else None
-    launch = patched(stored.launch if stored else Launch(), request.launch, "launch")
+    launch = {**({} if stored else {"megatron": AUTO}), **request.launch, "engine": request.engine}
     if setting := request.implies_megatron_lm:
-        launch = replace(launch, engine=request.engine)
         notes.append(f"{setting} is for Megatron-LM, so this plan has engine=megatron-lm.")
     if not stored:
         defaults = replace(defaults, precision=request.cluster.gpu.usual_precision)
@@ -175,7 +186,11 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
         warmup_is_typed = "warmup_steps" in request.training.get("schedule", ())
         if not (request.keeps_stored_training or warmup_is_typed):
             training = training.with_room_for_warmup()
-        return Recipe(model=model, training=training, cluster=request.cluster, launch=launch)
+        kept: dict[str, Any] = (
+            {"launch": stored.launch, "kernels": stored.kernels} if stored else {}
+        )
+        recipe = Recipe(model=model, training=training, cluster=request.cluster, **kept)
+        return with_launch(recipe, launch)
 
     recipe = recipe_with(training)
     require_expressible(recipe)
@@ -183,10 +198,7 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
         raise InputError(f"{refusals[0]}. With init=null, the weights start at random.")
     if not request.batch_is_fixed:
         options = (recipe_with(replace(training, gbs=n)) for n in _batches(training.gbs, request))
-        searches = (
-            Search(option, request.pins, request.calibration.constants) for option in options
-        )
-        recipe = next((search.recipe for search in searches if search.any_legal()), recipe)
+        recipe = next((option for option in options if request.search(option).any_legal()), recipe)
     if recipe.training.gbs != training.gbs:
         notes.append(
             f"The default global batch moves from {training.gbs} to gbs={recipe.training.gbs}, "

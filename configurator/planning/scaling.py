@@ -25,7 +25,7 @@ class ScalingPoint:
     days: float | None = None
     problem: str | None = None  # why there is no plan, or none in time
     price: float | None = None  # of a GPU for an hour
-    efficiency: float | None = None  # a GPU's throughput, against the fewest cards of its kind
+    efficiency: float | None = None  # a GPU's throughput, against the fewest GPUs of its kind
 
     @property
     def gpu_hours(self) -> float | None:
@@ -48,7 +48,7 @@ def point_of(
 
 
 def _kind(cluster: Cluster) -> Cluster:
-    """The card, the node and the network."""
+    """Return the GPU, the node and the network."""
     return replace(cluster, gpus=1)
 
 
@@ -121,7 +121,7 @@ def _is_in_time(request: Request) -> bool:
     assert request.days is not None
     if request.tflops is None:
         recipe = resolve(request)[0]
-        search = Search(recipe, request.pins, request.calibration.constants)
+        search = request.search(recipe)
         if not search.could_reach(request.days * SECONDS_PER_DAY / recipe.training.steps):
             return False
     return not _point(request).problem
@@ -132,8 +132,8 @@ def _never_in_time(request: Request, seen: Sequence[ScalingPoint], at_least: int
     if seen and not planned:  # then time is not what is lacking
         first = request.with_gpus(seen[0].cluster.gpus)
         return refusal(replace(first, days=None), attempt(first)[0])
-    card = request.cluster.gpu.name
-    start = f"No count of {card} up to {MOST_GPUS_SUGGESTED:,} finishes in days={request.days:g}"
+    gpu = request.cluster.gpu.name
+    start = f"No count of {gpu} up to {MOST_GPUS_SUGGESTED:,} finishes in days={request.days:g}"
     if not planned:
         gpus = at_least * request.cluster.gpus_per_node
         return f"{start}: even at their peak it takes {gpus:,}. Raise days, or lower tokens."

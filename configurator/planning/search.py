@@ -10,9 +10,9 @@ from functools import cached_property
 
 import numpy as np
 
-from configurator.cost.constants import Values
-from configurator.cost.job import Shard
+from configurator.cost.constants import Values, constants_for
 from configurator.cost.memory import memory, memory_floor_bytes
+from configurator.cost.shard import Shard
 from configurator.cost.stages import Stages, stages_of
 from configurator.cost.step_time import step_time, time_floor_seconds
 from configurator.engines import engine_for
@@ -41,7 +41,8 @@ class Search:
         flag_pins, flag_rules = (self.terms.pins, self.terms.rules) if self.terms else ({}, ())
         pins = {**engine.search_values(recipe), **flag_pins, **pins}
         self.space = Space(recipe, pins, (*engine.rules, *flag_rules))
-        self.job, self.constants = launched_job(recipe, values)
+        self.job = launched_job(recipe)
+        self.constants = constants_for(values, self.job)
         self.turned_down: list[str] = []  # why layouts that it found failed with extra_args
         self.considered = 0
         self.splits: list[ChunkLayers] = []
@@ -104,9 +105,9 @@ class Search:
 
     @cached_property
     def _rows_after_refining(self) -> Column:
-        """About how many layouts each coarse row stands for."""
+        """Return about how many layouts each coarse row stands for."""
         values, pp = self.space.values, self._coarse.pp
-        vpps = np.where(pp > 1, np.minimum(self.job.layers // pp + 1, len(values["vpp"])), 1)
+        vpps = np.where(pp > 1, np.minimum(self.job.stack.depth // pp + 1, len(values["vpp"])), 1)
         return np.asarray(vpps * len(values["zero"]) * len(values["recompute"]))
 
     def _batches(self, rows: Column) -> Iterator[Column]:
@@ -138,7 +139,7 @@ class Search:
         return Shard(self.job, self._coarse.select(rows).replace(zero=np.full(len(rows), zero)))
 
     def _weighed(self, coarse: Layouts) -> Layouts | None:
-        """Every legal refinement, once for each of its splits; `origin` tells which are one."""
+        """Return every legal refinement, once for each split. Those of one share an `origin`."""
         table = self.space.refined(coarse)
         if not len(table):
             return None
@@ -149,19 +150,20 @@ class Search:
         last = np.array([each[-1] for each in numbers])[key_of_row]
         table = table.replace(origin=np.arange(len(table)), split=first)
         table = Layouts.joined([table, table.replace(split=last).select(last != first)])
-        self._all_stages = Stages.stacked([stages_of(x, heaviest_only=True) for x in self.splits])
+        stages = [stages_of(self.job.stack, split, heaviest_only=True) for split in self.splits]
+        self._all_stages = Stages.stacked(stages)
         return table.replace(peak_bytes=self._peak_bytes(table))
 
     def _splits_of(self, key: int) -> range:
         if key not in self._split_numbers:
-            model = self.recipe.model
-            pp, vpp = divmod(key, 2 * MAX_LAYERS)
             start = len(self.splits)
-            self.splits += splits(
-                model.layers, pp, vpp, loss_in_layers(model, self.recipe.training)
-            )
+            self.splits += self._split_options(*divmod(key, 2 * MAX_LAYERS))
             self._split_numbers[key] = range(start, len(self.splits))
         return self._split_numbers[key]
+
+    def _split_options(self, pp: int, vpp: int) -> tuple[ChunkLayers, ...]:
+        model = self.recipe.model
+        return splits(model.layers, pp, vpp, loss_in_layers(model, self.recipe.training))
 
     def _peak_bytes(self, table: Layouts) -> Column:
         stages = self._all_stages.take(table.split)

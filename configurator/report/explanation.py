@@ -8,7 +8,7 @@ from configurator.planning.ranking import Candidate
 from configurator.report.tables import figure, percent, rounded, table_text
 
 TIME_ITEMS = {
-    "matmul": "matrix products",
+    "matmul": "GEMMs",
     "attention": "attention",
     "memory_bound": "memory-bound kernels",
     "recompute": "recomputation",

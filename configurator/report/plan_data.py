@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from configurator.engines import axes_for, engine_for
+from configurator.engines import axes_for, command_of, engine_for
 from configurator.engines.command import JOB_FOLDER, Support, Under
 from configurator.engines.environment import environment
 from configurator.engines.megatron_saving import save_host_gib_of
-from configurator.layouts.software import planned_software
+from configurator.fields import stored_fields
 from configurator.planning.explaining import Explanation
 from configurator.planning.ranking import Candidate, Plan
 from configurator.planning.scaling import ScalingPoint
+from configurator.recipes.kernels import kernels_of
 from configurator.recipes.schema import Recipe
 from configurator.report.explanation import explanation_data
 from configurator.report.tables import rounded
@@ -67,7 +68,7 @@ def hardware_notes(candidate: Candidate) -> list[str]:
         return ["Times on a CPU are rough guesses. Memory is each rank's share of the machine's."]
     recipe = candidate.recipe
     lacking = f"on {recipe.cluster.gpu.name}"
-    if planned_software(recipe).runs_transformers:
+    if not recipe.launch.runs_megatron:
         lacking = f"of engine={recipe.launch.engine}"
     note = (
         f"There are no measurements {lacking}, so times are extrapolated. "
@@ -116,8 +117,8 @@ def _breakdown_data(candidate: Candidate) -> dict[str, Any]:
 
 
 def _command_data(written: WrittenPlan, recipe: Recipe) -> dict[str, Any]:
-    """The flags are Megatron-LM's, under any engine that runs Megatron's models."""
-    if planned_software(recipe).runs_transformers:  # its ZeRO stages are not Megatron's
+    """Return Megatron-LM's flags and environment, under any engine that runs Megatron's models."""
+    if not recipe.launch.runs_megatron:  # its ZeRO stages are not Megatron's
         return {"megatron_args": None, "env": dict(recipe.launch.env)}
     env = recipe.launch.env if written.support.obstacles else environment(recipe)
     extra_args = () if recipe.launch.engine == "bridge" else recipe.launch.extra_args
@@ -125,7 +126,7 @@ def _command_data(written: WrittenPlan, recipe: Recipe) -> dict[str, Any]:
     recipe = replace(recipe, launch=launch)
     if engine_for(recipe).support(recipe).obstacles:
         return {"megatron_args": None, "env": dict(env)}
-    command = engine_for(recipe).command(recipe)
+    command = command_of(recipe)
     folders = {JOB_FOLDER: written.folder}
     words = [
         str(folders[x.variable] / x.name) if isinstance(x, Under) else x for x in command.arguments
@@ -156,6 +157,7 @@ def plan_document(written: WrittenPlan) -> dict[str, Any]:
             "measured": is_measured(written.plan.best),
             "save_host_gib": None if save_gib is None else rounded(save_gib),
         },
+        "megatron": written.recipe.launch.megatron,
         "considered": written.plan.considered,
         "notes": written.notes,
         **({"explanation": explanation_data(why, written.plan.best)} if why else {}),
@@ -164,6 +166,7 @@ def plan_document(written: WrittenPlan) -> dict[str, Any]:
                 "name": candidate.name,
                 "recipe": str(written.folder / file),
                 "layout": layout_data(candidate.recipe),
+                "kernels": stored_fields(kernels_of(candidate.recipe)),
                 **estimate_data(candidate),
                 "days": rounded(written.days(candidate)),
                 "ties_with_best": written.ties_with_best(candidate),

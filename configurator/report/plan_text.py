@@ -5,7 +5,8 @@ from typing import Any
 
 from configurator.launchers import launch_hint
 from configurator.launchers.shell import quoted
-from configurator.layouts.software import planned_software
+from configurator.layouts.software import PLANNED_STACK
+from configurator.planning.as_launched import launched_job
 from configurator.planning.ranking import Candidate
 from configurator.planning.search import TIGHT_SHARE
 from configurator.recipes.schema import Layout, Recipe
@@ -32,11 +33,11 @@ def describe_model(recipe: Recipe) -> str:
 
 
 def assumptions(recipe: Recipe) -> str:
-    training, cluster = recipe.training, recipe.cluster
+    training, cluster, software = recipe.training, recipe.cluster, launched_job(recipe).software
     network = f" at {cluster.internode_gbps_per_gpu:g} Gb/s a GPU" * (cluster.nodes > 1)
-    attention = "fused" if planned_software(recipe).fused_attention else "unfused"
-    layers = "torch's own layers" if cluster.gpu.is_cpu else "Transformer Engine"
-    if planned_software(recipe).runs_transformers:
+    attention = "fused" if software.fused_attention else "unfused"
+    layers = "Transformer Engine" if software.stack == PLANNED_STACK else "torch's own layers"
+    if not recipe.launch.runs_megatron:
         layers = "transformers' layers"
         network += f", {cluster.node_memory_gib:.0f} GiB a host" * (not cluster.gpu.is_cpu)
     return (
@@ -51,8 +52,8 @@ def _recompute(layout: Layout) -> str:
 
 
 def memory_cell(candidate: Candidate) -> str:
-    card_gib = candidate.recipe.cluster.rank_memory_gib
-    return f"{'!' * candidate.tight}{candidate.peak_memory_gib:.1f}/{card_gib:.1f}"
+    limit_gib = candidate.recipe.cluster.rank_memory_gib
+    return f"{'!' * candidate.tight}{candidate.peak_memory_gib:.1f}/{limit_gib:.1f}"
 
 
 def _rows(written: WrittenPlan) -> list[dict[str, Any]]:
@@ -80,15 +81,15 @@ def _rows(written: WrittenPlan) -> list[dict[str, Any]]:
 
 
 def ranking_notes(written: WrittenPlan, tie: str, tight: str) -> list[str]:
-    """`tie` and `tight` name the marks that the table uses."""
+    """Explain the marks in a ranking. `tie` and `tight` name them as the table does."""
     plan, recipe = written.plan, written.recipe
     on_cpu, lines = recipe.cluster.gpu.is_cpu, []
-    if not (on_cpu or planned_software(recipe).runs_transformers):
+    if recipe.launch.runs_megatron and not on_cpu:
         lines.append(RANGE_NOTE)
     if any(map(written.ties_with_best, plan.candidates[1:])):
         lines.append(f"{tie} is too close to #1 to be told apart.")
     if any(candidate.tight for candidate in plan.candidates):
-        room = "a rank's memory" if on_cpu else "the card"
+        room = "a rank's memory" if on_cpu else "the GPU's memory"
         lines.append(f"{tight} marks a tight fit, above {TIGHT_SHARE:.0%} of {room}.")
     if plan.best.step_seconds > min(c.step_seconds for c in plan.candidates) * (1 + 1e-6):
         lines.append("#1 is nearly as fast as #2, and simpler or roomier.")

@@ -34,7 +34,7 @@ class Scaling(NamedTuple):
 
 
 def have_namesakes(points: Sequence[ScalingPoint]) -> bool:
-    """Whether card and count are too little to tell the clusters apart."""
+    """Return whether GPU and count are too little to tell the clusters apart."""
     return len({(x.cluster.gpus, x.cluster.gpu.name) for x in points}) < len(points)
 
 
@@ -112,7 +112,7 @@ def print_scaling(scaling: Scaling) -> None:
         "",
         table_text([{x: row.get(x, "") for x in titles} for row in rows], left=_TEXTS),
         "",
-        "Efficiency is one GPU's throughput, against that of the fewest cards of its kind.",
+        "Efficiency is one GPU's throughput, against that of the fewest GPUs of its kind.",
         *scaling.notes,
     ]
     for label, plan in zip(_labels(scaling.points), scaling.plans, strict=True):

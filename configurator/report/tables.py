@@ -3,10 +3,12 @@
 import sys
 from collections.abc import Collection, Sequence
 
-from configurator.files.tables import Row
+from configurator.files.tables import Record
 
 
-def table_text(rows: Sequence[Row], *, left: Collection[str] = (), bold_first: bool = False) -> str:
+def table_text(
+    rows: Sequence[Record], *, left: Collection[str] = (), bold_first: bool = False
+) -> str:
     from rich.console import Console  # a tenth of the start-up time, so only when it is needed
     from rich.table import Table
     from rich.text import Text

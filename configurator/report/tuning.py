@@ -9,8 +9,8 @@ from typing import Any
 from configurator.report.plan_data import layout_data
 from configurator.report.tables import figure, rounded, table_text
 from configurator.sizing.counts import flops_per_sequence
-from configurator.tune.loop import Tried, best_first
-from configurator.tune.trial import (
+from configurator.tune.loop import Tried
+from configurator.tune.records import (
     CRASH,
     NO_METRIC,
     OK,
@@ -43,7 +43,9 @@ class Tuning:
 
     @property
     def ranked(self) -> list[Tried]:
-        return best_first(self.tried, self.metric)
+        """The trials that succeeded, best first."""
+        succeeded = (trial for trial in self.tried if trial.result.status == OK)
+        return sorted(succeeded, key=lambda x: x.result.value or 0, reverse=self.metric.maximize)
 
     @property
     def failures(self) -> list[Tried]:

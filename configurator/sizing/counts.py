@@ -1,162 +1,133 @@
-"""Exact parameter and FLOP counts of a model."""
+"""Exact parameter and FLOP counts of a model, from the ops of its blocks."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from configurator.blocks.ops import (
+    DECODER_SEQ,
+    ETP,
+    ROUTED,
+    TP,
+    VOCAB,
+    Elementwise,
+    Linear,
+    Lookup,
+    Number,
+    Op,
+    Scores,
+    Tensor,
+)
+from configurator.blocks.stack import Stack, stack_of
 from configurator.recipes.schema import Model, Recipe, Training
 
 VOCAB_MULTIPLE = 128  # Megatron pads the vocabulary to a multiple of this times tp
 
 
 class Weights(NamedTuple):
-    """Parameters of one part of a model, by how tensor parallelism treats them."""
+    """Numbers of parameters, by how a layout shares them among GPUs."""
 
-    split: int = 0
-    replicated: int = 0
-
-    @property
-    def total(self) -> int:
-        return self.split + self.replicated
-
-
-def _sum(*parts: Weights) -> Weights:
-    return Weights(sum(part.split for part in parts), sum(part.replicated for part in parts))
+    whole: Number = 0
+    over_tp: Number = 0
+    over_ep: Number = 0
+    over_ep_and_etp: Number = 0
+    per_word: Number = 0  # for each entry of the vocabulary
 
 
-def _norm(model: Model, width: int) -> int:
-    return width * (2 if model.norm == "layernorm" else 1)
+def weights_of(ops: Sequence[Op]) -> Weights:
+    """Return the parameters of these ops. A tied output layer has no weight of its own."""
+    found = dict.fromkeys(Weights._fields, 0)
+    for op in ops:
+        if isinstance(op, Elementwise):
+            found["whole"] += op.parameters
+        elif isinstance(op, Lookup):
+            found["per_word"] += op.output.width
+        elif isinstance(op, Linear) and op.output.split == VOCAB:
+            found["per_word"] += op.input.width * (1 - op.tied) + op.bias
+        elif isinstance(op, Linear):
+            # The weight is split if either side is, and the bias only with the output.
+            outputs = op.experts * op.output.width
+            found[_shared_how(op.input, op.output)] += outputs * op.input.width
+            found[_shared_how(op.output)] += outputs * op.bias
+    return Weights(**found)
 
 
-def _sublayer_norms(model: Model) -> Weights:
-    return Weights(replicated=_norm(model, model.hidden) * (1 + (model.norm_placement == "both")))
+def _shared_how(*sides: Tensor) -> str:
+    splits = [side.split for side in sides]
+    if sides[0].rows == ROUTED:
+        return "over_ep_and_etp" if ETP in splits else "over_ep"
+    return "over_tp" if TP in splits else "whole"
 
 
-def _attention(model: Model) -> Weights:
-    query, qkv = model.heads * model.head_dim, (model.heads + 2 * model.kv_heads) * model.head_dim
-    projections = Weights(
-        split=(qkv + query) * model.hidden + qkv * model.qkv_bias,
-        replicated=model.hidden * model.attention_out_bias
-        + 2 * _norm(model, model.head_dim) * model.qk_norm,
-    )
-    return _sum(projections, _sublayer_norms(model))
-
-
-def _ffn(model: Model, width: int) -> Weights:
-    inner = width * (1 + model.gated)
-    return Weights(
-        split=(inner + width) * model.hidden + inner * model.ffn_bias,
-        replicated=model.hidden * model.ffn_bias,
-    )
-
-
-def expert_weights(model: Model) -> Weights:
-    """One routed expert."""
-    return _ffn(model, model.active_ffn) if model.experts else Weights()
-
-
-def layer_weights(model: Model, *, cross_attention: bool = False) -> Weights:
-    """One layer without its routed experts."""
-    parts = [_attention(model)] * (1 + cross_attention) + [_sublayer_norms(model)]
-    if not model.experts:
-        return _sum(*parts, _ffn(model, model.ffn))
-    parts.append(Weights(replicated=model.experts * (model.hidden + model.ffn_bias)))  # the router
-    if model.shared_expert_ffn:
-        gate = Weights(replicated=model.hidden * model.shared_expert_gate)
-        parts += [_ffn(model, model.shared_expert_ffn), gate]
-    return _sum(*parts)
-
-
-def stack_weights(model: Model) -> Weights:
-    """All layers of both stacks, without routed experts."""
-    plain, crossing = layer_weights(model), layer_weights(model, cross_attention=True)
-    return Weights(
-        model.layers * plain.split + model.decoder_layers * crossing.split,
-        model.layers * plain.replicated + model.decoder_layers * crossing.replicated,
-    )
-
-
-def input_parameters(model: Model) -> int:
-    """What the first stage holds besides layers and word embeddings. None of it is split."""
-    rows = model.token_types + model.max_positions * (model.position == "learned")
-    stacks = 1 + (model.decoder_layers > 0)
-    relative = stacks * model.relative_buckets * model.heads * (model.position == "relative")
-    return rows * model.hidden + relative
-
-
-def _closing_norms(model: Model) -> int:
-    """One for each stack. Megatron's T5 is counted as megatron-core builds it by itself, with none.
-
-    Transformer Engine adds the two, which is 4 x hidden parameters.
-    """
-    if not model.decoder_layers:
-        return 1
-    return 0 if model.norm == "layernorm" else 2
-
-
-def output_parameters(model: Model) -> int:
-    """What the last stage holds besides layers and the output layer. None of it is split."""
-    hidden = model.hidden
-    count = _norm(model, hidden) * _closing_norms(model)
-    if model.architecture == "encoder":
-        count += hidden * hidden + hidden + _norm(model, hidden)  # the masked-token transform
-    if model.sentence_head:
-        count += hidden * hidden + hidden + 2 * hidden + 2  # the pooler and a two-way classifier
-    return count
+def _summed(stack: Stack, amount: Callable[[Sequence[Op]], Any]) -> Any:
+    """Return the sum of `amount` over every layer and both ends."""
+    in_layers = (n * amount(kind.ops) for n, kind in zip(stack.counts, stack.kinds, strict=True))
+    return sum(in_layers) + amount(stack.first.ops + stack.last.ops)
 
 
 def parameters(model: Model) -> int:
-    """The vocabulary counts before padding, and tied weights once."""
-    words = model.vocab * (model.hidden * (2 - model.tied) + model.output_bias)
-    experts = model.layers * model.experts * expert_weights(model).total
-    ends = input_parameters(model) + output_parameters(model)
-    return stack_weights(model).total + experts + words + ends
+    """Return the number of parameters: with the vocabulary unpadded, and tied weights once."""
+
+    def count(ops: Sequence[Op]) -> Any:
+        weights = weights_of(ops)
+        return sum(weights._replace(per_word=weights.per_word * model.vocab))
+
+    return int(_summed(stack_of(model), count))
 
 
 def active_parameters(model: Model) -> int:
-    """The parameters that one token uses."""
-    idle_experts = model.layers * (model.experts - model.top_k)
-    return parameters(model) - idle_experts * expert_weights(model).total
+    """Return the number of parameters that one token uses."""
+
+    def idle(ops: Sequence[Op]) -> Any:
+        linears = (op for op in ops if isinstance(op, Linear) and op.input.rows == ROUTED)
+        return sum(weights_of([op._replace(experts=op.experts - op.input.top_k) for op in linears]))
+
+    return parameters(model) - int(_summed(stack_of(model), idle))
 
 
-def mean_attended_keys(model: Model, seq: int) -> float:
-    """Keys that a query of the first stack sees, averaged over positions and layers."""
-    if model.architecture != "decoder":
-        return seq
-    window = model.window_at(seq) or seq
-    full_share = 1 / model.full_attention_every if model.full_attention_every else 0
-    return full_share * seq / 2 + (1 - full_share) * window * (1 - window / (2 * seq))
+def attended_keys(op: Scores, keys: Number) -> Number:
+    """Return how many of a sequence's keys a query sees, averaged over the positions."""
+    window = np.where(op.window, np.minimum(op.window, keys), keys)
+    return np.where(op.causal, window * (1 - window / (2 * keys)), keys)
+
+
+def _flops(ops: Sequence[Op], training: Training) -> float:
+    """Return the FLOPs of these ops for one sequence."""
+
+    def rows(tensor: Tensor) -> Any:
+        return tensor.top_k * (training.decoder_seq if tensor.rows == DECODER_SEQ else training.seq)
+
+    multiply_adds = 0.0
+    for op in ops:
+        if isinstance(op, Linear):
+            multiply_adds += rows(op.input) * op.input.width * op.output.width
+        elif isinstance(op, Scores):
+            keys = float(attended_keys(op, rows(op.key)))
+            multiply_adds += rows(op.query) * keys * (op.query.width + op.output.width)
+    # Two FLOPs a multiply-add; the backward pass does twice the forward's work.
+    return 6 * multiply_adds
 
 
 def flops_per_sequence(model: Model, training: Training) -> float:
-    """Forward and backward matrix products, with masked attention scores left out."""
-    hidden, seq, decoder_seq = model.hidden, training.seq, training.decoder_seq or 0
-    query, key_value = model.heads * model.head_dim, 2 * model.kv_heads * model.head_dim
-    projections = hidden * (2 * query + key_value)
-    width = model.top_k * model.active_ffn + model.shared_expert_ffn if model.experts else model.ffn
-    ffn = hidden * (width * (2 + model.gated) + model.experts)
-    layer = seq * (projections + ffn + 2 * query * mean_attended_keys(model, seq))
-    crossing = decoder_seq * 2 * query * (hidden + seq) + seq * hidden * key_value
-    decoder_layer = decoder_seq * (projections + ffn + query * decoder_seq) + crossing
-    head = (
-        (decoder_seq or seq) * hidden * (model.vocab + hidden * (model.architecture == "encoder"))
-    )
-    # Two FLOPs a multiply-add; the backward pass does twice the forward's work.
-    return 6 * (model.layers * layer + model.decoder_layers * decoder_layer + head)
+    """Return the FLOPs of the forward and backward GEMMs, without masked attention scores."""
+    return float(_summed(stack_of(model), lambda ops: _flops(ops, training)))
 
 
 def step_seconds_at_peak(recipe: Recipe) -> float:
-    """The model's FLOPs of one step, at the cluster's peak rate for the recipe's precision."""
+    """Return how long a step's FLOPs take at the cluster's peak rate for the recipe's precision."""
     training, cluster = recipe.training, recipe.cluster
     flops = training.gbs * flops_per_sequence(recipe.model, training)
     return flops / (cluster.gpus * (cluster.gpu.tflops(training.precision) or 0) * 1e12)
 
 
 def padded(vocab: Any, tp: Any) -> Any:
-    """The vocabulary as Megatron pads it; for numbers or columns."""
+    """Return the vocabulary as Megatron pads it; for numbers or columns."""
     multiple = VOCAB_MULTIPLE * tp
     return -(-vocab // multiple) * multiple
 
 
 def loss_in_layers(model: Model, training: Training) -> float:
-    """The work of the output layer, in layers."""
-    output = 6 * (training.decoder_seq or training.seq) * model.hidden * model.vocab
+    """Return the FLOPs of the output layer, in layers."""
+    output = _flops([stack_of(model).output_layer], training)
     return output * model.layers / (flops_per_sequence(model, training) - output)

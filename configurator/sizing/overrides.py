@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from typing import Any
 
 from configurator.errors import InputError
@@ -11,16 +12,19 @@ from configurator.recipes.schema import Model
 DEFAULT_TOP_K = 2
 
 
-def check_model_fields(changes: Mapping[str, Any]) -> None:
-    """Refuse bad values before any arithmetic is done with them."""
+def check_fields(section: str, changes: Mapping[str, Any], cls: Any) -> None:
+    """Refuse bad values for a section's fields, before any arithmetic is done with them."""
     for name, value in changes.items():
+        expected = field_types(cls)[name]
         if not isinstance(value, Mapping):
-            checked(f"model.{name}", value, field_types(Model)[name])
+            checked(f"{section}.{name}", value, expected)
+        elif is_dataclass(expected.kind) and not expected.optional:
+            check_fields(f"{section}.{name}", value, expected.kind)
 
 
 def with_overrides(model: Model, changes: Mapping[str, Any]) -> Model:
-    """`changes` stay as given. Fields that moved in step in `model` still do."""
-    check_model_fields(changes)
+    """Return the model with `changes`. Fields that moved in step in `model` still do."""
+    check_fields("model", changes, Model)
     hidden, heads = changes.get("hidden", model.hidden), changes.get("heads", model.heads)
     following: dict[str, Any] = {}
     if heads != model.heads:

@@ -11,10 +11,10 @@ from configurator.recipes.catalog import family_named
 from configurator.recipes.family import Family, Preset
 from configurator.recipes.schema import MAX_LAYERS, Model
 from configurator.sizing.counts import active_parameters, parameters
-from configurator.sizing.overrides import check_model_fields, with_overrides
+from configurator.sizing.overrides import check_fields, with_overrides
 
 SIZE_TOLERANCE = 0.05
-MIN_BLOCKS = 6  # with fewer, a model is mostly its embeddings: a stump
+MIN_BLOCKS = 6  # with fewer, a model is mostly its embeddings
 NARROW_WIDTHS = (512, 384, 256, 192, 128, 64)  # below the first band, with heads of 64
 MAX_HIDDEN = 65536
 
@@ -77,10 +77,10 @@ def band_lr(family: Family, model: Model) -> float:
 def sized_model(
     family: Family, billions: float, fixed: Mapping[str, Any], template: Preset | None = None
 ) -> Sized:
-    """A model of the family with about that many parameters, whose `fixed` fields stay as given."""
+    """Derive a model of the family with about that many parameters, keeping `fixed` fields."""
     if isinstance(billions, bool) or not (isinstance(billions, int | float) and billions > 0):
         raise InputError(f"size={billions!r} must be a number of billions above 0.")
-    check_model_fields(fixed)
+    check_fields("model", fixed, Model)
     template = template or family.preset(family.template)
     fixed = {"name": _derived_name(family, billions), **fixed}
     block = _Block(template.model, fixed)
@@ -94,7 +94,7 @@ def sized_model(
     elif "hidden" in fixed:
         model = _settle_depth(block.at(_band_of_width(family, fixed["hidden"])), billions)
     else:
-        model = _widest_without_a_stump(family, band, block, billions)
+        model = _widest_with_enough_layers(family, band, block, billions)
         if model.hidden != band.hidden:
             notes = (
                 f"Hidden size {band.hidden} would leave almost no layers beside the embeddings, "
@@ -119,8 +119,8 @@ def require_size(model: Model, billions: float) -> None:
 
 
 def unsized_model(family: Family, fixed: Mapping[str, Any]) -> Preset:
-    """The family's block at a width and depth that are both given."""
-    check_model_fields(fixed)
+    """Return the family's block at a width and depth that are both given."""
+    check_fields("model", fixed, Model)
     template = family.preset(family.template)
     model = _Block(template.model, fixed).at(_band_of_width(family, fixed["hidden"]))
     name = fixed.get("name", _derived_name(family, round(parameters(model) / 1e9, 3)))
@@ -255,7 +255,7 @@ def _narrower_bands(family: Family, band: Band) -> Iterator[Band]:
             yield _band_of_width(family, hidden)
 
 
-def _widest_without_a_stump(family: Family, band: Band, block: _Block, billions: float) -> Model:
+def _widest_with_enough_layers(family: Family, band: Band, block: _Block, billions: float) -> Model:
     for narrower in _narrower_bands(family, band):
         model = _settle_depth(block.at(narrower), billions)
         if model.layers + model.decoder_layers >= MIN_BLOCKS:

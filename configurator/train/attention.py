@@ -97,6 +97,15 @@ def _pieces_of(rank: int, cp: int) -> tuple[int, int]:
     return rank, 2 * cp - 1 - rank
 
 
+def own_tokens(sequences: torch.Tensor) -> torch.Tensor:
+    """Return this cp rank's part of [batch, seq], as Megatron's RoPE and attention expect it."""
+    group = parallel_state.get_context_parallel_group()
+    if group.size() == 1:
+        return sequences
+    pieces = sequences.chunk(2 * group.size(), dim=1)
+    return torch.cat([pieces[n] for n in _pieces_of(group.rank(), group.size())], dim=1)
+
+
 def _whole_sequence(own: torch.Tensor, group: Any) -> torch.Tensor:
     gathered = tensor_parallel.gather_from_sequence_parallel_region(own, group=group)
     order = [piece for rank in range(group.size()) for piece in _pieces_of(rank, group.size())]

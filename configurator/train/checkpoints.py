@@ -18,10 +18,7 @@ from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_conf
 from torch.distributed.checkpoint.api import CheckpointException
 
 from configurator.errors import ConfiguratorError, InputError, shown
-from configurator.recipes.schema import Recipe
-from configurator.train import shifted_state
-from configurator.train.disks import host_group, writes_for_others
-from configurator.train.saved_runs import (
+from configurator.files.checkpoint_folders import (
     Checkpoint,
     LossScale,
     Progress,
@@ -29,6 +26,9 @@ from configurator.train.saved_runs import (
     folder_of_step,
     may_be_shifted,
 )
+from configurator.recipes.schema import Recipe
+from configurator.train import shifted_state
+from configurator.train.disks import host_group, writes_for_others
 from configurator.train.shards import Weight, local_states, local_weights, optimizer_parts
 from configurator.train.shifted_state import MASTER_PREFIX, STATE_PREFIX
 from configurator.train.stored_tensors import Box, StoredTensors, write_boxes

@@ -1,9 +1,10 @@
-"""Every patch that megatron-core 0.16.1 needs to run on a CPU. None is ever applied on a GPU."""
+"""Every patch that megatron-core needs to run on a CPU. None is ever applied on a GPU."""
 
 import contextlib
 import functools
 import logging
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ CPU = torch.device("cpu")
 
 
 def apply() -> None:
-    """Call it once, before anything from megatron is imported."""
+    """Patch torch and megatron. Call it once, before anything from megatron is imported."""
     _stand_in_for_cuda()
-    _mend_collectives()
+    _keep_rope_on_cpu()
+    _list_split_sizes()
     _allow_uneven_parts()
     torch._dynamo.config.disable = True  # compiling the bias fusions takes 20 s
 
@@ -64,6 +66,7 @@ def _stand_in_for_cuda() -> None:
         torch.cuda,
         current_device=lambda: CPU,  # passed as `device=` everywhere
         synchronize=_nothing,
+        is_current_stream_capturing=lambda: False,
         # The expert dispatcher copies on a stream of its own.
         Stream=_Finished,
         Event=_Finished,
@@ -90,7 +93,16 @@ def _stand_in_for_cuda() -> None:
     logging.getLogger(random.__name__).setLevel(logging.ERROR)  # it finds the two states alike
 
 
-def _mend_collectives() -> None:
+def _keep_rope_on_cpu() -> None:
+    """Give RoPE's module a torch with one device: from 0.21 on it spells out CUDA's."""
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
+
+    _replace(
+        rotary_pos_embedding, torch=SimpleNamespace(**vars(torch) | {"device": lambda *_: CPU})
+    )
+
+
+def _list_split_sizes() -> None:
     real_all_to_all = torch.distributed.all_to_all_single
 
     def all_to_all(output: Any, source: Any, *sizes: Any, **kwargs: Any) -> Any:

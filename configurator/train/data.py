@@ -8,6 +8,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch.distributed as dist
@@ -18,7 +19,6 @@ from torch.utils.data import Dataset
 
 from configurator.errors import InputError
 from configurator.files.reading import user_path
-from configurator.launchers.sagemaker.own_disks import as_rank_zero
 from configurator.recipes.schema import DataSource, Recipe
 from configurator.train import corpora, text_index
 from configurator.train.corpora import Sample, Vocabulary
@@ -169,11 +169,12 @@ def _blended(parts: list[tuple[_Epochs, float]]) -> Dataset[Sample]:
 
 
 def _written_for_all(group: Any, cache_folder: Path, work: Callable[[], Any]) -> Any:
-    """Every rank gets the result that rank 0 had, or its refusal."""
+    """Run `work` once for each disk; every rank gets rank 0's result, or its refusal."""
     own = None
     if writes_for_others():
         try:
-            with as_rank_zero(dist):
+            # Megatron's datasets write a missing index only on what they take for rank 0.
+            with mock.patch.object(dist, "get_rank", lambda *_, **__: 0):
                 own = work()
         except InputError as error:
             own = error

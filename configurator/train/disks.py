@@ -6,12 +6,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from configurator.launchers.sagemaker.entry_point import OWN_DISKS_VARIABLE
 from configurator.train.rank import TIMEOUT
+
+# A launcher sets it where the nodes share no folder.
+OWN_DISKS_VARIABLE = "CONFIGURATOR_OWN_DISKS"
 
 
 def writes_for_others() -> bool:
-    """Rank 0; and where the nodes share no disk, the first rank of each."""
+    """Tell whether this is rank 0 or, where the nodes share no disk, the first rank of a node."""
     if os.environ.get(OWN_DISKS_VARIABLE):
         return os.environ["LOCAL_RANK"] == "0"
     return dist.get_rank() == 0

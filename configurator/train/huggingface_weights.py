@@ -7,8 +7,8 @@ import torch
 from safetensors import safe_open
 
 from configurator.errors import InputError
+from configurator.huggingface.weight_files import check_weights
 from configurator.recipes.schema import Model
-from configurator.train.huggingface_files import check_weights
 
 _QKV = "self_attention.linear_qkv"
 # Megatron's module: GPT-2's, and Llama's whose rows are joined to make it.

@@ -17,6 +17,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from configurator.cost.calibration import shipped_calibration
 from configurator.errors import ConfiguratorError
+from configurator.files.checkpoint_folders import Checkpoint
 from configurator.planning.ranking import candidate_of
 from configurator.train import checkpoints, optimization, weights, without_transformer_engine
 from configurator.train.data import build_corpus
@@ -25,7 +26,6 @@ from configurator.train.loading import microbatches
 from configurator.train.metrics import recording
 from configurator.train.models import build_chunks
 from configurator.train.objectives import Batch, Objective
-from configurator.train.saved_runs import Checkpoint
 from configurator.train.session import Session
 from configurator.train.transformer_config import transformer_config
 
@@ -157,8 +157,8 @@ class Trainer:
 
     @contextlib.contextmanager
     def _whole_weights(self) -> Iterator[None]:
-        """The distributed optimizer leaves its updates to be gathered by the next forward pass."""
-        sharded = self.replicas if self.recipe.layout.zero else []
+        """Gather the updated weights, which an overlap would leave to the next forward pass."""
+        sharded = [x for x in self.replicas if x.ddp_config.overlap_param_gather]
         for replica in sharded:
             replica.disable_forward_pre_hook()
         yield

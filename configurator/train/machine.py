@@ -3,8 +3,11 @@
 import importlib.util
 import os
 import re
+import sys
+from pathlib import Path
 
 from configurator.errors import ConfiguratorError, InputError
+from configurator.megatron.releases import NEWEST, OLDEST, at_least, series
 from configurator.recipes.schema import Recipe
 from configurator.train.supervisor import ERROR_FOLDER
 
@@ -12,12 +15,42 @@ _MODULES = ("torch", "megatron", "psutil")
 _OF_A_RANK = {"RANK", "WORLD_SIZE"}
 
 
-def require_train_extra() -> None:
+def require_train_extra(recipe: Recipe) -> None:
+    """Raise unless torch is installed, and a megatron-core that can run the recipe."""
     if missing := [name for name in _MODULES if importlib.util.find_spec(name) is None]:
         raise ConfiguratorError(
             f"Training needs the train extra, and {', '.join(missing)} cannot be imported. "
             'In a clone of llm-configurator, run: pip install ".[train]"'
         )
+    found, needed = installed_release(), recipe.launch.megatron
+    if found and at_least(found, needed) and at_least(NEWEST, found):
+        return
+    # The wheels after the oldest are for Python 3.12 and later.
+    wheel = NEWEST if sys.version_info >= (3, 12) else OLDEST
+    if at_least(wheel, needed):
+        advice = f"Run: pip install megatron-core=={wheel}"
+    else:
+        advice = (
+            f"Plan again with megatron={series(OLDEST)}, or use Python 3.12 or later, and there "
+            'run in a clone of llm-configurator: pip install ".[train]"'
+        )
+    releases = " to ".join(dict.fromkeys(map(series, (needed, NEWEST))))
+    raise ConfiguratorError(
+        f"The recipe trains on megatron-core {releases}, and {found or 'none'} is installed. "
+        f"{advice}"
+    )
+
+
+def installed_release() -> str | None:
+    """Return the series of the megatron-core that Python would import, without importing it.
+
+    The package's metadata would miss a checkout on PYTHONPATH, as NVIDIA's images have.
+    """
+    core = importlib.util.find_spec("megatron.core")
+    file = Path(core.origin).with_name("package_info.py") if core and core.origin else None
+    text = file.read_text(encoding="utf-8") if file and file.is_file() else ""
+    numbers = re.search(r"^MAJOR = (\d+)\nMINOR = (\d+)", text, re.MULTILINE)
+    return ".".join(numbers.groups()) if numbers else None
 
 
 def started_as_rank(gpus: int) -> bool:

@@ -2,7 +2,8 @@
 
 llm-configurator's trainer installs them itself. Jobs of Megatron-LM and Megatron-Bridge carry this
 file as a sitecustomize.py, which Python runs at its start. So it needs nothing but the standard
-library, and patches each module as that is imported. Each fix is harmless where Megatron has one.
+library, and patches each module as that is imported. A fault that Megatron has fixed is left to it
+from that release on. Each patch is harmless where the fault is gone all the same, as in a fork.
 """
 
 import atexit
@@ -90,8 +91,18 @@ def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     return replace
 
 
+def _may_lack_fix_of(minor: int) -> bool:
+    """Tell whether this megatron-core may be from before release 0.`minor`, which fixed a fault.
+
+    While a release is being developed, a checkout already calls itself 0.`minor`.0.
+    """
+    info = importlib.import_module("megatron.core.package_info")
+    version: tuple[int, int, int] = info.MAJOR, info.MINOR, info.PATCH
+    return version <= (0, minor, 0)
+
+
 def _keep_save_manager(filesystem_async: Any) -> None:
-    """The first save starts a process that every later one needs, the save at a stop too."""
+    """Shield from stops the process that every save needs. From 0.20 on the module is gone."""
     for name in ("_get_write_results_queue", "get_write_results_queue"):
 
         @_wrap(filesystem_async, name)
@@ -113,7 +124,9 @@ class _Send:
 
 
 def _keep_outputs_until_sent(p2p_communication: Any) -> None:
-    """Interleaving frees a stage's output in mid-send (Megatron-LM's pull request 4047)."""
+    """Keep interleaving from freeing an output in mid-send (Megatron-LM's pull request 4047)."""
+    if not _may_lack_fix_of(18):
+        return
 
     @_wrap(getattr(p2p_communication, "P2PCommunicator", None), "send_forward_recv_forward")
     def _(original: Any, self: Any, output_tensor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -127,8 +140,11 @@ def _keep_outputs_until_sent(p2p_communication: Any) -> None:
 
 
 def _guard_optimizer_state(distrib_optimizer: Any) -> None:
-    _guard_against_shifts(distrib_optimizer.DistributedOptimizer)
-    _guard_against_other_experts(distrib_optimizer.DistributedOptimizer)
+    optimizer = distrib_optimizer.DistributedOptimizer
+    if _may_lack_fix_of(20):
+        _save_without_shift(optimizer)
+    _refuse_shifted_state(optimizer)  # on every release, since an earlier one may have saved it
+    _guard_against_other_experts(optimizer)
 
 
 def _guard_against_other_experts(optimizer: Any) -> None:
@@ -158,8 +174,8 @@ def _guard_against_other_experts(optimizer: Any) -> None:
         return original(self, state, *args, **kwargs)
 
 
-def _guard_against_shifts(optimizer: Any) -> None:
-    """`fully_reshardable` state is saved shifted where a bucket is padded (pull request 5077)."""
+def _save_without_shift(optimizer: Any) -> None:
+    """Keep a padded bucket from shifting `fully_reshardable` state (pull request 5077)."""
 
     @_wrap(optimizer, "sharded_param_state_fully_reshardable")
     def _save(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -174,6 +190,8 @@ def _guard_against_shifts(optimizer: Any) -> None:
             for part, size in unpadded.items():
                 part.numel_unpadded = size
 
+
+def _refuse_shifted_state(optimizer: Any) -> None:
     @_wrap(optimizer, "load_parameter_state_from_fully_reshardable")
     def _load(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         set_state = self._set_main_param_and_optimizer_states
@@ -255,12 +273,25 @@ def _do_without_apex(layers: Any) -> None:
             self.config = config
 
 
+def _keep_sentinels(tokenizers: Any) -> None:
+    """Keep T5's sentinels under the name that its dataset asks for, which transformers 5 lacks."""
+    if not _may_lack_fix_of(18):
+        return
+
+    @_wrap(tokenizers.HuggingFaceTokenizer, "add_special_tokens")
+    def _(original: Any, self: Any, special_tokens_dict: dict[str, Any]) -> Any:
+        if "additional_special_tokens" in special_tokens_dict:
+            self.additional_special_tokens = list(special_tokens_dict["additional_special_tokens"])
+        return original(self, special_tokens_dict)
+
+
 _FIXES = {
     "megatron.core.dist_checkpointing.strategies.filesystem_async": _keep_save_manager,
     "megatron.core.optimizer.distrib_optimizer": _guard_optimizer_state,
     "megatron.core.pipeline_parallel.p2p_communication": _keep_outputs_until_sent,
     "megatron.core.tensor_parallel.layers": _do_without_apex,
     "megatron.core.tensor_parallel.random": _recompute_with_mask_pairs,
+    "megatron.core.tokenizers.text.libraries.huggingface_tokenizer": _keep_sentinels,
     "megatron.core.transformer.moe.experts": _allow_expert_biases,
 }
 

@@ -6,6 +6,7 @@ torchrun --module -- configurator.train.megatron_lm_on_cpu CHECKOUT/pretrain_gpt
 import copy
 import importlib.util
 import sys
+import typing
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,12 @@ from unittest import mock
 
 import torch
 
-from configurator.train import cpu_patches, megatron_fixes, without_transformer_engine
+from configurator.train import (
+    cpu_patches,
+    megatron_fixes,
+    without_transformer_engine,
+    without_triton,
+)
 
 
 def _nothing(*_: Any, **__: Any) -> None:
@@ -37,11 +43,14 @@ def _as_if_on_one_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _patch_start_up() -> None:
-    if importlib.util.find_spec("triton") is None:  # these kernels import it, and are never called
-        kernels = "megatron.core.transformer.custom_layers.batch_invariant_kernels"
-        sys.modules[kernels] = mock.MagicMock()
+def _borrow_indexer() -> None:
+    """Let a checkout import the installed release's compiled indexer, which is the same in all."""
+    import megatron.core.datasets
 
+    megatron.core.datasets.__path__ += [f"{folder}/core/datasets" for folder in megatron.__path__]
+
+
+def _patch_start_up() -> None:
     from megatron.core.models.bert import bert_layer_specs
     from megatron.training import arguments, initialize, training
 
@@ -57,19 +66,6 @@ def _patch_start_up() -> None:
     initialize._compile_dependencies = _nothing
     training.set_jit_fusion_options = training.report_memory = _nothing
     mock.patch.object(torch.nn.Module, "cuda", lambda module, *_, **__: module).start()
-
-
-def _find_sentinels() -> None:
-    """T5's dataset asks for them by a name that transformers 5 has dropped."""
-    from megatron.core.tokenizers.text.libraries.huggingface_tokenizer import HuggingFaceTokenizer
-
-    real_add = HuggingFaceTokenizer.add_special_tokens
-
-    def add(self: Any, tokens: dict[str, Any]) -> Any:
-        self.additional_special_tokens = list(tokens.get("additional_special_tokens", ()))
-        return real_add(self, tokens)
-
-    HuggingFaceTokenizer.add_special_tokens = add
 
 
 def _teach_optimizer_torchs_adam() -> None:
@@ -106,15 +102,16 @@ def _teach_optimizer_torchs_adam() -> None:
 
 def main() -> None:
     script = Path(sys.argv.pop(1))
-    # Last, so that megatron.core is the installed one: a checkout lacks the compiled indexer.
-    sys.path.append(str(script.parent))
+    sys.path.insert(0, str(script.parent))  # as Python does for a script
+    vars(typing).setdefault("override", lambda method: method)  # new in Python 3.12
+    without_triton.apply()
     cpu_patches.apply()
+    _borrow_indexer()
     megatron_fixes.install()  # for a job folder that does not carry them
     without_transformer_engine.apply()
     if importlib.util.find_spec("apex") is None:
         _teach_optimizer_torchs_adam()
     _patch_start_up()
-    _find_sentinels()
     # This stays the main module: a save's helper process imports that, and has no patches.
     sys.argv[0] = str(script)
     code = compile(script.read_bytes(), script, "exec")

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from configurator.files.checkpoint_folders import DEFAULT_FOLDER, POINTER_FILE
 from configurator.files.writing import write_atomically
 from configurator.report.progress import progress_display
-from configurator.train.saved_runs import DEFAULT_FOLDER, POINTER_FILE
 from configurator.train.session import Session
 
 METRICS_FILE = "metrics.jsonl"

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from megatron.core.utils import get_batch_on_this_cp_rank
 from torch.nn import functional
 
 from configurator.recipes.schema import Recipe
+from configurator.train.attention import own_tokens
 
 Batch = dict[str, torch.Tensor]
 Result = tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]
@@ -33,9 +33,8 @@ class Objective:
         architecture = self._model.architecture
         if architecture == "decoder":
             positions = torch.arange(batch["tokens"].shape[1], device=self._device)
-            batch = get_batch_on_this_cp_rank(
-                {**batch, "positions": positions.expand_as(batch["tokens"])}
-            )
+            batch = {**batch, "positions": positions.expand_as(batch["tokens"])}
+            batch = {name: own_tokens(values) for name, values in batch.items()}
             output = chunk(batch["tokens"], batch["positions"], None, labels=batch["labels"])
         elif architecture == "encoder":
             types = batch["types"] if self._model.sentence_head else None

@@ -12,26 +12,16 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.transformer.module import Float16Module
 
+from configurator.megatron.settings import megatron_config, section_of
 from configurator.recipes.schema import Recipe
 
 # torch's default. Megatron's is 2**32, and wastes its first steps on coming down.
 INITIAL_LOSS_SCALE = 2.0**16
 
 
-def _schedule_gathers_weights(recipe: Recipe) -> bool:
-    """An interleaved schedule can fetch a chunk's weights while the chunk before it computes."""
-    return recipe.layout.zero > 0 and recipe.layout.vpp > 1
-
-
 def replicated(recipe: Recipe, config: Any, chunks: Sequence[Any]) -> list[Any]:
-    sharded = recipe.layout.zero > 0
-    settings = DistributedDataParallelConfig(
-        use_distributed_optimizer=sharded,
-        grad_reduce_in_fp32=recipe.training.grad_precision == "fp32",
-        overlap_grad_reduce=True,
-        overlap_param_gather=sharded,
-        align_param_gather=_schedule_gathers_weights(recipe),
-    )
+    """Wrap each chunk for data parallelism, and in 16 bits for its casts."""
+    settings = DistributedDataParallelConfig(**section_of(megatron_config(recipe), "ddp"))
     in_16_bits = config.bf16 or config.fp16
     return [
         # Later chunks' traffic overlaps with other chunks, so buckets would gain them nothing.
@@ -43,23 +33,10 @@ def replicated(recipe: Recipe, config: Any, chunks: Sequence[Any]) -> list[Any]:
 
 
 def optimizer_for(recipe: Recipe, config: Any, replicas: Sequence[Any]) -> Any:
-    """Also tells the schedules, through `config`, how to scale losses and finish gradients."""
-    training, adam = recipe.training, recipe.training.optimizer
-    settings = OptimizerConfig(
-        lr=training.lr,
-        min_lr=training.lr * training.schedule.min_lr_fraction,
-        weight_decay=adam.weight_decay,
-        adam_beta1=adam.beta1,
-        adam_beta2=adam.beta2,
-        adam_eps=adam.eps,
-        clip_grad=adam.clip_grad,
-        bf16=config.bf16,
-        fp16=config.fp16,
-        params_dtype=config.params_dtype,
-        initial_loss_scale=INITIAL_LOSS_SCALE,
-        use_distributed_optimizer=recipe.layout.zero > 0,
-        overlap_param_gather=recipe.layout.zero > 0,
-    )
+    """Build the optimizer, and tell the schedules how to scale losses and finish gradients."""
+    fields = section_of(megatron_config(recipe), "optimizer")
+    fields |= {"params_dtype": config.params_dtype, "initial_loss_scale": INITIAL_LOSS_SCALE}
+    settings, ddp = OptimizerConfig(**fields), replicas[0].ddp_config
     optimizer = get_megatron_optimizer(settings, list(replicas), use_gloo_process_groups=False)
 
     def of_each(method: str) -> Any:
@@ -68,14 +45,16 @@ def optimizer_for(recipe: Recipe, config: Any, replicas: Sequence[Any]) -> Any:
 
     config.grad_scale_func = optimizer.scale_loss
     config.finalize_model_grads_func = finalize_model_grads
-    config.no_sync_func, config.grad_sync_func = of_each("no_sync"), of_each("start_grad_sync")
-    if _schedule_gathers_weights(recipe):
+    if ddp.overlap_grad_reduce:
+        config.no_sync_func, config.grad_sync_func = of_each("no_sync"), of_each("start_grad_sync")
+    # An interleaved schedule fetches a chunk's weights while the chunk before it computes.
+    if ddp.overlap_param_gather and ddp.align_param_gather:
         config.param_sync_func = of_each("start_param_sync")
     return optimizer
 
 
 def scheduler_for(recipe: Recipe, optimizer: Any, steps_done: int) -> Any:
-    """It counts in steps, so that a resume with another batch keeps its place."""
+    """Build the schedule, in steps, so that a resume with another batch keeps its place."""
     training, decay = recipe.training, recipe.training.optimizer.weight_decay
     scheduler = OptimizerParamScheduler(
         optimizer,

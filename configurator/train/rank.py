@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import logging
 import os
+import re
 import resource
 import signal
 import sys
@@ -11,9 +12,9 @@ import threading
 import warnings
 from collections.abc import Iterator
 
-from configurator.engines.megatron_data import TIMEOUT_MINUTES
+from configurator.megatron.run_length import TIMEOUT_MINUTES
 from configurator.recipes.schema import Recipe
-from configurator.train import megatron_fixes
+from configurator.train import megatron_fixes, without_triton
 from configurator.train.session import Session
 
 # Rank 0 may index a large text while the others wait.
@@ -30,18 +31,35 @@ HARMLESS_WARNINGS = (
     "full scope is deprecated",  # about Megatron's own default for CUDA graphs
     r"`torch.distributed.\w+` is deprecated",  # about Megatron's calls
     "The .grad attribute of a Tensor that is not a leaf",  # Megatron clears it on views of weights
+    # From 0.17 on, about parts that the trainer does not use, and removals that come after 0.21.
+    "absl.logging is not installed",
+    "MimoModelConfig is experimental",
+    r"\w+ was called without `\w+` and falls back to the global process groups",
+    "SequentialMLP is deprecated",  # the only experts without Transformer Engine
+    "GPTModel IS DEPRECATED",
+    "DistributedDataParallel: full_param_layout not provided",
 )
+# Megatron gives the last two through these.
+_LOGGERS = ("models.gpt.gpt_model", "distributed.distributed_data_parallel")
+
+
+def _hide_harmless_warnings() -> None:
+    harmless = "|".join(HARMLESS_WARNINGS)
+    warnings.filterwarnings("ignore", harmless)
+    for name in _LOGGERS:
+        logger = logging.getLogger(f"megatron.core.{name}")
+        logger.addFilter(lambda record: not re.match(harmless, record.getMessage()))
 
 
 @contextlib.contextmanager
 def process_group(recipe: Recipe) -> Iterator[None]:
-    """Imports torch and megatron, patched for the device. Once a process."""
+    """Import torch and megatron, patched for the device, and join the ranks. Once a process."""
     on_cpu = recipe.cluster.gpu.is_cpu
     if on_cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    for message in HARMLESS_WARNINGS:
-        warnings.filterwarnings("ignore", message)
+    _hide_harmless_warnings()
     megatron_fixes.install()
+    without_triton.apply()
     # gloo, which indexing and checkpoints use on GPUs too, opens a socket to every other rank.
     with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -4,10 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from configurator.errors import InputError, shown
-from configurator.files.reading import path_exists, user_path
-from configurator.recipes.schema import Recipe
-from configurator.train.initial_weights import initial_weights
-from configurator.train.saved_runs import (
+from configurator.files.checkpoint_folders import (
     DEFAULT_FOLDER,
     EXAMPLES_POINTER_FILE,
     Checkpoint,
@@ -16,6 +13,9 @@ from configurator.train.saved_runs import (
     require_same_model,
     saved_steps,
 )
+from configurator.files.reading import path_exists, user_path
+from configurator.planning.initial_weights import initial_weights
+from configurator.recipes.schema import Recipe
 
 
 @dataclass(frozen=True, kw_only=True)

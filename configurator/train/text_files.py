@@ -7,10 +7,12 @@ from typing import NamedTuple, TextIO
 
 from configurator.errors import InputError
 from configurator.fields import NOT_TEXT
-from configurator.files.reading import marked_encoding
+from configurator.files.encoding import encoding_of
 
 # Megatron shuffles and holds out whole documents, so a long text is handed to it in pieces.
 PIECE_CHARACTERS = 2**14
+# Unmarked UTF-16 shows by the zero bytes of its ASCII, which more Chinese text would drown.
+_SAMPLE_BYTES = 64
 
 
 class Piece(NamedTuple):
@@ -23,22 +25,14 @@ def is_jsonl(path: Path) -> bool:
 
 
 def read_pieces(path: Path) -> Iterator[Piece]:
-    """Each line of a JSONL file is a document. A text file is a single one."""
+    """Yield a file's text. Each line of a JSONL file is a document, and a text file is one."""
+    with path.open("rb") as raw:
+        encoding = encoding_of(raw.read(_SAMPLE_BYTES))
     try:
-        with path.open(encoding=_encoding(path), errors="surrogateescape") as file:
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
             yield from _records(path, file) if is_jsonl(path) else _pieces(path, file)
     except UnicodeError:
         raise InputError(f"{path} breaks off or changes its encoding. Save it as UTF-8.") from None
-
-
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(4)
-    if encoding := marked_encoding(start):
-        return encoding
-    if start[:2].count(0) == 1 and start[2:].find(0) == start[:2].find(0):  # UTF-16, unmarked
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8"
 
 
 def _check_is_text(path: Path, text: str, first_line: int) -> None:

@@ -17,7 +17,7 @@ from configurator.planning.modify import modify_cfg
 from configurator.recipes.schema import Layout, Recipe
 from configurator.tune.ending import LOCK_NAME
 from configurator.tune.history import difference, job_digest
-from configurator.tune.trial import Metric, Option
+from configurator.tune.records import Metric, Option
 
 MAX_FILES = 20_000
 HEAD_BYTES = 2**16

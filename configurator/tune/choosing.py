@@ -10,12 +10,12 @@ from configurator.cost.calibration import Calibration
 from configurator.cost.job import GIB
 from configurator.measurements.prediction import Predictor
 from configurator.measurements.runs import Run
-from configurator.tune.beliefs import Speeds, chance_to_fit, likeness_of
-from configurator.tune.trial import OUT_OF_MEMORY
+from configurator.tune.posterior import Speeds, chance_to_fit, likeness_of
+from configurator.tune.records import OUT_OF_MEMORY
 
 MARGIN = 0.02  # a smaller gain is not worth a trial
 LIKELY = 0.05  # nor is a smaller chance of that gain
-FAILS_ALIKE = 0.25  # the chance that what broke one trial breaks its twin too
+FAILS_ALIKE = 0.25  # the chance that what broke one trial breaks a very similar one too
 
 # By the run's index: a positive cost, lower being better, or the status of a failure.
 Outcomes = Mapping[int, float | str]

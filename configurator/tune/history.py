@@ -13,33 +13,48 @@ from typing import Any
 from configurator.errors import ConfiguratorError, InputError, shown
 from configurator.files.tables import csv_text
 from configurator.files.writing import refuse_links, write_file, write_folder
-from configurator.layouts.columns import AXES
 from configurator.measurements.runs import cells_of
 from configurator.measurements.table import Row, read_table
+from configurator.recipes.kernels import with_only_own_kernels
 from configurator.recipes.schema import Recipe
-from configurator.tune.trial import OK, Metric, Option, Result
+from configurator.tune.records import OK, Metric, Option, Result
 
 HISTORY_NAME = "history.csv"
-_PER_TRIAL = (*AXES, "stage_layers", "model")
+# Stored histories hold a digest of these cells, so the list never changes.
+_DIGESTED = (
+    *("family", "layers", "decoder_layers", "hidden", "heads", "kv_heads", "head_dim", "ffn"),
+    *("vocab", "tied", "gated", "experts", "top_k", "expert_ffn", "shared_expert_ffn", "dropout"),
+    *("seq", "decoder_seq", "gbs", "precision", "grad_precision"),
+    *("gpus", "gpus_per_node", "internode_gbps_per_gpu", "gpu", "engine"),
+)
 
 
 def _job_cells(recipe: Recipe) -> dict[str, Any]:
-    return {name: x for name, x in cells_of(recipe).items() if name not in _PER_TRIAL}
+    cells = cells_of(recipe)
+    return {name: cells[name] for name in _DIGESTED}
 
 
 def job_digest(recipe: Recipe, metric: Metric, command: Any = None) -> str:
-    """Of all that makes trials comparable. Stored histories hold it, so its recipe is fixed."""
-    launch, cells = recipe.launch, _job_cells(recipe)
+    """Return a digest of all that makes trials comparable.
+
+    A setting that is newer than the digest enters it only when it is off its default. The
+    recipe's release of Megatron does not, since it is only the oldest that the trials can run on.
+    """
+    launch = recipe.launch
     settings = (launch.entrypoint, launch.extra_args, launch.env, launch.partition, launch.image)
-    text = json.dumps([cells, settings, metric, command], sort_keys=True)
+    parts = [_job_cells(recipe), settings, metric, command]
+    kernels = vars(with_only_own_kernels(recipe).kernels)
+    newer = {f"kernels.{name}": x for name, x in kernels.items() if x is not None}
+    text = json.dumps([*parts, newer] if newer else parts, sort_keys=True)
     return f"job-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
 
 def difference(recipe: Recipe, cells: dict[str, Any]) -> str:
+    """Say how a recipe differs from the job in a row of a history."""
     for name, value in _job_cells(recipe).items():
         if cells.get(name) != value:
             return f"{name} is {shown(cells.get(name))} there and {shown(value)} here"
-    return "its command, metric or launch settings differ"
+    return "its command, metric, kernels or launch settings differ"
 
 
 @contextlib.contextmanager
@@ -80,7 +95,7 @@ class History:
         rows = read_table(self.path, may_be_empty=True).rows if self.path.exists() else []
         if broken := next((row for row in rows if row.error), None):
             raise InputError(
-                f"{self.path}: row {shown(broken.id)}: {broken.error} Mend or delete it."
+                f"{self.path}: row {shown(broken.id)}: {broken.error} Fix or delete it."
             )
         return rows
 

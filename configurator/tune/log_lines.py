@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from configurator.files.log_text import log_encoding, plain_text
+from configurator.files.log_text import log_decoder, plain_text
 
 END_BYTES = 2**24  # of a larger log, this much is read from each end
 END_LINES = 100_000  # likewise
@@ -13,18 +13,18 @@ RANK_PREFIX = re.compile(r"(?: *(?:\[(?:rank|default) ?\d+\]:?|\[\d+,\d+\]<std\w
 
 
 def lines_of(file: Path) -> list[str]:
-    """The last is empty unless it was cut. A file that cannot be read has none."""
+    """Return a log's lines, or none if it cannot be read. The last is empty unless it was cut."""
     try:
         if not file.is_file():  # a pipe would block
             return []
         with file.open("rb") as stream:
             size = file.stat().st_size
             head = stream.read(END_BYTES if size > 2 * END_BYTES else size)
-            encoding = log_encoding(head)
-            text = head.decode(encoding, "replace")
+            decoder = log_decoder(head)
+            text = decoder.decode(head)
             if size > 2 * END_BYTES:
-                stream.seek((size - END_BYTES) // 2 * 2)  # UTF-16 comes in pairs
-                tail = stream.read(END_BYTES + 1).decode(encoding, "replace")
+                stream.seek((size - END_BYTES) // 4 * 4)  # between two units of UTF-16 or UTF-32
+                tail = decoder.decode(stream.read(END_BYTES + 3))
                 whole_until = max(text.rfind("\n"), text.rfind("\r")) + 1
                 text = text[:whole_until] + re.sub(r"\A[^\r\n]*(?=[\r\n])", "", tail)
     except OSError:

@@ -11,8 +11,8 @@ from configurator.measurements.prediction import Predictor
 from configurator.measurements.runs import planned_run
 from configurator.tune.choosing import LIKELY, Chooser
 from configurator.tune.history import History
-from configurator.tune.trial import OK, OUT_OF_MEMORY, TIMEOUT, Metric, Option, Result
-from configurator.tune.trials import Trials
+from configurator.tune.records import OK, OUT_OF_MEMORY, TIMEOUT, Metric, Option, Result
+from configurator.tune.trial_folder import Trials
 
 
 class Limits(NamedTuple):
@@ -38,12 +38,6 @@ def with_predictions(
     seconds = predictor.step_seconds(calibration.constants).tolist()
     gib = predictor.memory_gib_and_fits(calibration.constants)[0].tolist()
     return [Tried(*pair, *both) for pair, *both in zip(results, seconds, gib, strict=True)]
-
-
-def best_first(tried: Sequence[Tried], metric: Metric) -> list[Tried]:
-    """Only those that succeeded."""
-    succeeded = (trial for trial in tried if trial.result.status == OK)
-    return sorted(succeeded, key=lambda x: x.result.value or 0, reverse=metric.maximize)
 
 
 def _costs(results: Mapping[int, Result], metric: Metric) -> dict[int, float | str]:

@@ -4,19 +4,22 @@ from dataclasses import replace
 
 from configurator.planning.planner import answer
 from configurator.planning.request import Request, attempt
-from configurator.tune.trial import Option
+from configurator.tune.records import Option
 
 SHORTLIST = 300
 
 
 def shortlist(request: Request) -> list[Option]:
-    """Raises `NoPlanError` with the nearest fixes."""
+    """Return the fastest layouts, or raise `NoPlanError` with the nearest fixes."""
     candidates = answer(replace(request, top=SHORTLIST)).candidates
     return [Option(candidate.name, candidate.recipe) for candidate in candidates]
 
 
 def lighter_than(request: Request, failed: Option, peak_gib: float) -> list[Option]:
-    """After it ran out of memory. The shortlist was drawn up for a card that holds more."""
+    """Return layouts that need less memory than one that ran out of it.
+
+    The shortlist may have none, since it assumed that the GPU holds more.
+    """
     cluster, gbs = request.cluster, failed.recipe.training.gbs
     memory_gib = cluster.gpu.memory_gib * min(peak_gib / cluster.rank_memory_gib, 1) * 0.97
     smaller = replace(cluster, gpu=replace(cluster.gpu, memory_gib=max(memory_gib, 0.1)))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from configurator.errors import ConfiguratorError, InputError, shown
-from configurator.tune import keeper
+from configurator.tune import trial_supervisor
 from configurator.tune.ending import (
     ENDING_NAME,
     GRACE_SECONDS,
@@ -22,12 +22,12 @@ from configurator.tune.ending import (
     recorded_ending,
     turn_to_run,
 )
+from configurator.tune.records import LOG_NAME
 from configurator.tune.slurm_trial import is_submitted, run_on_slurm
-from configurator.tune.trial import LOG_NAME
 
 __all__ = ["Ending", "earlier_ending", "is_submitted", "run_locally", "run_on_slurm"]
 
-KEEPER = (sys.executable, "-I", "-S", keeper.__file__)
+SUPERVISOR = (sys.executable, "-I", "-S", trial_supervisor.__file__)
 POLL_SECONDS = 0.1
 
 
@@ -48,7 +48,10 @@ def run_locally(
     has_enough: Callable[[], bool] = lambda: False,
     patience_seconds: float = 5.0,
 ) -> Ending:
-    """`env` adds to ours. `patience_seconds` lie between SIGTERM and SIGKILL."""
+    """Run a trial on this machine, and return how it ended.
+
+    `env` adds to ours. `patience_seconds` lie between SIGTERM and SIGKILL.
+    """
     if not words:
         raise InputError("The command is empty. Name a program, as in python train.py.")
     request = {
@@ -72,7 +75,7 @@ def run_locally(
         raise ConfiguratorError(f"The command {shown(words[0], 200)} {problem}.")
     if ending := recorded_ending(folder):
         return ending
-    if code == 0:  # the signal went to the keeper
+    if code == 0:  # the signal went to the supervisor
         raise KeyboardInterrupt
     raise ConfiguratorError(
         f"The process that watched the trial in {folder} died (exit code {code}). "
@@ -83,9 +86,12 @@ def run_locally(
 def _keep(
     request: str, lock: int, received: Sequence[int], has_enough: Callable[[], bool]
 ) -> tuple[int, str]:
-    """The keeper's exit code and complaint. An error here closes its input, and waits for it."""
+    """Run the supervisor, and return its exit code and error text.
+
+    An exception here closes its input, and waits for it to end.
+    """
     with subprocess.Popen(
-        KEEPER,
+        SUPERVISOR,
         bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -105,8 +111,8 @@ def _keep(
         while not select.select([process.stdout], [], [], POLL_SECONDS)[0]:
             if len(received) > passed_on:
                 passed_on += 1
-                send(keeper.INTERRUPT)
+                send(trial_supervisor.INTERRUPT)
             elif not said_enough and (said_enough := has_enough()):
-                send(keeper.HAS_ENOUGH)
+                send(trial_supervisor.HAS_ENOUGH)
         problem = process.stdout.read().decode()
     return process.returncode, problem

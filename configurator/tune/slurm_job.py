@@ -11,7 +11,7 @@ from configurator.errors import ConfiguratorError
 from configurator.files.writing import write_atomically
 from configurator.launchers.shell import quoted
 from configurator.tune.ending import UNBUFFERED
-from configurator.tune.trial import LOG_NAME
+from configurator.tune.records import LOG_NAME
 
 # In a trial's folder.
 JOB_ID_NAME = "slurm-job.txt"

@@ -19,8 +19,8 @@ from configurator.tune.ending import (
     recorded_ending,
     turn_to_run,
 )
+from configurator.tune.records import LOG_NAME
 from configurator.tune.slurm_job import FINAL_STATES, FORGOTTEN, Sighting
-from configurator.tune.trial import LOG_NAME
 
 POLL_SECONDS = 0.2
 LONGEST_PAUSE_SECONDS = 15.0  # between questions to the controller, which everyone shares

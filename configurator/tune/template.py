@@ -8,15 +8,15 @@ from typing import Any
 
 from configurator.engines import axes_for
 from configurator.engines.command import RECIPE_NAME
-from configurator.engines.megatron_flags import layout_flags
 from configurator.engines.megatron_lm import flag_words
 from configurator.errors import InputError, shown, suggestion
 from configurator.files.recipe_file import recipe_text
 from configurator.layouts.columns import AXES
 from configurator.layouts.space import Pins
 from configurator.layouts.splits import even_split
+from configurator.megatron.flags import layout_flags
 from configurator.recipes.schema import Layout, Recipe
-from configurator.tune.trial import Option, Start
+from configurator.tune.records import Option, Start
 
 MEGATRON_FLAGS = "megatron_flags"
 _WHOLE_LAYOUT = ("recipe", MEGATRON_FLAGS)

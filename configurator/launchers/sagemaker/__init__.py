@@ -1,8 +1,8 @@
 """A SageMaker training job: its CreateTrainingJob request and its source bundle."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from configurator.engines.command import Command
+from configurator.engines import command_of
 from configurator.errors import shown
 from configurator.files.writing import Content
 from configurator.launchers import containers, racks
@@ -55,9 +55,7 @@ def _warnings(recipe: Recipe) -> list[str]:
     return warnings + racks.placement_warnings(recipe, "The request does not ask for that.")
 
 
-def _files(
-    recipe: Recipe, command_of: Callable[[Recipe], Command], comments: Sequence[str]
-) -> dict[str, Content]:
+def _files(recipe: Recipe, comments: Sequence[str]) -> dict[str, Content]:
     inside, channels = paths.in_container(recipe)
     inside, script = bundle.with_bundled_script(inside)
     command = command_of(inside)

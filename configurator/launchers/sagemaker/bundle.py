@@ -14,7 +14,8 @@ from configurator.files.reading import path_exists, read_text, user_path
 from configurator.files.recipe_file import recipe_text
 from configurator.launchers import torchrun
 from configurator.launchers.sagemaker.entry_point import OWN_DISKS
-from configurator.recipes.schema import MEGATRON_VERSION, Recipe
+from configurator.megatron.releases import NEWEST
+from configurator.recipes.schema import Recipe
 
 ENTRY_POINT = "entry_point.py"
 _HERE = Path(__file__).parent
@@ -26,7 +27,8 @@ _FOR_EXAMPLES = ("numpy>=1.24", "transformers>=5,<6")
 REQUIREMENTS = {
     "megatron-core": (
         *_OURS,
-        f"megatron-core=={MEGATRON_VERSION}",
+        "chardet>=7.8,<8",
+        f"megatron-core>={{release}},<={NEWEST}",
         "psutil",
         "safetensors",
         "transformers>=4.57",
@@ -41,8 +43,9 @@ def _own_script(recipe: Recipe) -> str | None:
 
 
 def requirements(recipe: Recipe) -> Sequence[str]:
-    """What the toolkit installs. A user's script runs with the versions that its image has."""
-    return () if _own_script(recipe) else REQUIREMENTS.get(recipe.launch.engine, ())
+    """Return what the toolkit installs. A user's script runs with the versions of its image."""
+    lines = () if _own_script(recipe) else REQUIREMENTS.get(recipe.launch.engine, ())
+    return [line.format(release=recipe.launch.megatron) for line in lines]
 
 
 def _local_script(recipe: Recipe) -> str | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from configurator.errors import shown
 from configurator.files.reading import read_yaml
-from configurator.recipes.hardware import CONF_FOLDER, shipped_card, shipped_names
+from configurator.recipes.hardware import CONF_FOLDER, shipped_gpu, shipped_names
 from configurator.recipes.schema import Cluster
 
 _TYPE = re.compile(r"ml\.([a-z][a-z0-9-]{1,20})\.(medium|large|[0-9]{0,3}xlarge)")
@@ -69,7 +69,7 @@ def instance_refusals(cluster: Cluster) -> list[str]:
         return []
     if cluster.ranks_per_node > preset.gpus:
         return [f"gpus_per_node={cluster.gpus_per_node}: {name} has {preset.gpus}. {way_out}"]
-    real_gib = shipped_card(preset.card)["gpu"]["memory_gib"]
+    real_gib = shipped_gpu(preset.card)["gpu"]["memory_gib"]
     if gpu.memory_gib > real_gib * (1 + _DRIVER_SHARE):
         return [f"gpu.memory_gib={gpu.memory_gib:g}: {name} has {real_gib:g} a card. {way_out}"]
     return []

@@ -43,7 +43,7 @@ class Number(NamedTuple):
     value: float  # to sort by
 
 
-Row = Mapping[str, str | Number | None]
+PageRow = Mapping[str, str | Number | None]
 
 
 class Log(NamedTuple):
@@ -55,7 +55,7 @@ class Section(NamedTuple):
     """Left out where it has nothing to show."""
 
     title: str
-    rows: Sequence[Row] = ()
+    rows: Sequence[PageRow] = ()
     marked_row: int | None = None
     sentences: Sequence[str] = ()
     logs: Sequence[Log] = ()

@@ -12,7 +12,7 @@ from configurator.report.pages.page import (
     Headline,
     Log,
     Page,
-    Row,
+    PageRow,
     Section,
     duration,
     html_of,
@@ -96,7 +96,7 @@ def _launch(written: WrittenPlan) -> Log:
 def _ranking(written: WrittenPlan, candidates: Sequence[Candidate]) -> Section:
     best = written.plan.best
 
-    def row(rank: int, candidate: Candidate) -> Row:
+    def row(rank: int, candidate: Candidate) -> PageRow:
         remarks = ["ties with #1"] * (rank > 1 and written.ties_with_best(candidate))
         return {
             "#": number(rank, whole),
@@ -121,7 +121,7 @@ def _ranking(written: WrittenPlan, candidates: Sequence[Candidate]) -> Section:
 def _removals(census: Census) -> Section:
     about = "" if census.is_exact else "about "
     removals = [*census.removals, ("memory", census.too_large, "legal, but too large")]
-    rows: list[Row] = [
+    rows: list[PageRow] = [
         {"removed": number(layouts, whole), "by": rule, "for example": example}
         for rule, layouts, example in removals
         if layouts

@@ -33,7 +33,7 @@ _TRAFFIC = ("tp", "cp", "ep", "pp", "dp", "offload")
 
 
 def limit_name(best: Candidate) -> str:
-    return "a rank's memory" if best.recipe.cluster.gpu.is_cpu else "the card"
+    return "a rank's memory" if best.recipe.cluster.gpu.is_cpu else "the GPU's memory"
 
 
 def _limit_key(best: Candidate) -> Key:
@@ -103,7 +103,7 @@ def memory_chart(best: Candidate) -> Chart:
     totals = [sum(stage.values()) for stage in stages]
     heaviest = totals.index(max(totals))
     items = [item for item in stages[0] if any(stage[item] for stage in stages)]
-    is_roomy = limit_gib > 4 * max(totals)  # then the limit would flatten the bars
+    has_much_headroom = limit_gib > 4 * max(totals)  # then the limit would flatten the bars
 
     def draw(axes: "Axes") -> None:
         half = 0.4 if len(stages) <= 32 else 0.5
@@ -113,13 +113,13 @@ def memory_chart(best: Candidate) -> Chart:
             top = bottom + [gib for stage in stages for gib in (stage[item], 0)][:-1]
             axes.stairs(top, edges, baseline=bottom, fill=True, color=MEMORY_KEYS[item].colour)
             bottom = top
-        if not is_roomy:
+        if not has_much_headroom:
             axes.axhline(limit_gib, color=RED, ls="--")
         ticks = range(0, len(stages), -(-len(stages) // 8))
         axes.set(xticks=ticks, xlabel="pipeline stage", ylabel="peak memory, GiB")
         room = 0.6 if len(stages) > 1 else 1
         axes.set_xlim(-room, len(stages) - 1 + room)
-        axes.set_ylim(0, 1.05 * (max(totals) if is_roomy else limit_gib))
+        axes.set_ylim(0, 1.05 * (max(totals) if has_much_headroom else limit_gib))
         axes.grid(axis="y")
 
     subject = f"Stage {heaviest} is the fullest, at" if len(stages) > 1 else "The peak is"
@@ -128,7 +128,7 @@ def memory_chart(best: Candidate) -> Chart:
     parts = ", ".join(f"{MEMORY_KEYS[x].label} {figure(stages[heaviest][x])}" for x in largest)
     caption = f"The largest parts of its {figure(max(totals))} GiB: {parts}."
     legend = [MEMORY_KEYS[item] for item in items]
-    if is_roomy:
+    if has_much_headroom:
         caption += f" The limit of {limit_gib:.1f} GiB is far above the chart."
     else:
         legend.append(_limit_key(best))

@@ -17,7 +17,7 @@ from configurator.report.pages.page import (
     Log,
     Number,
     Page,
-    Row,
+    PageRow,
     Section,
     duration,
     html_of,
@@ -98,7 +98,7 @@ def scaling_page(points: Sequence[ScalingPoint], made_by: str) -> str:
     return html_of(Page(title, intro, headlines, charts, sections, [*notes]))
 
 
-def estimate_cells(best: Candidate | None) -> Row:
+def estimate_cells(best: Candidate | None) -> PageRow:
     if best is None:
         return {"layout": "no plan"}
     low, high = best.step_seconds_range
@@ -118,12 +118,12 @@ def scaling_section(
     sizes_differ = _sizes_differ(points)
     is_ambiguous = have_namesakes(points)
 
-    def row(point: ScalingPoint) -> Row:
+    def row(point: ScalingPoint) -> PageRow:
         recipe = point.best.recipe if point.best else None
         size = parameters(recipe.model) if recipe and sizes_differ else None
         return {
             "GPUs": number(point.cluster.gpus, whole),
-            "card": point.cluster.gpu.name,
+            "GPU type": point.cluster.gpu.name,
             "node": node_text(point.cluster) * is_ambiguous,
             "parameters": number(size, short_count),
             "days": number(point.days),
@@ -176,7 +176,7 @@ def _sizes_differ(points: Sequence[ScalingPoint]) -> bool:
 
 
 def _has_curves(points: Sequence[ScalingPoint]) -> bool:
-    """Not at one count, nor where clusters differ in more than their card and count."""
+    """Return whether there are several counts, and clusters differ only in GPU and count."""
     return len({x.cluster.gpus for x in points}) > 1 and not have_namesakes(points)
 
 
@@ -188,7 +188,10 @@ def _plot(
     falls: bool = False,
     chosen_gpus: int | None = None,
 ) -> tuple[str, list[Key]]:
-    """A curve for each card, or bars at one count. What `falls` would halve as the GPUs double."""
+    """Draw a curve for each GPU, or bars at one count.
+
+    `falls` marks a figure that ideally halves when the GPUs double.
+    """
     if not _has_curves(points):
         is_ambiguous = have_namesakes(points)
         labels = [_name(x) + f", {node_text(x.cluster)}" * is_ambiguous for x in points]
@@ -199,7 +202,7 @@ def _plot(
     for point in sorted(points, key=lambda x: x.cluster.gpus):
         curves.setdefault(point.cluster.gpu.name, {})[point.cluster.gpus] = measure(point) or 0
     styles = list(zip(curves, itertools.cycle(_COLOURS), itertools.cycle(_MARKS)))
-    legend = [Key(card, colour, mark) for card, colour, (_, mark) in styles]
+    legend = [Key(gpu, colour, mark) for gpu, colour, (_, mark) in styles]
     if falls:
         legend.append(Key("perfect scaling", GREY, "┅"))
     if chosen_gpus:
@@ -208,13 +211,13 @@ def _plot(
 
     def draw(axes: "Axes") -> Tips:
         tips = {}
-        for n, (card, colour, (marker, _)) in enumerate(styles):
-            counts, values = list(curves[card]), list(curves[card].values())
+        for n, (gpu, colour, (marker, _)) in enumerate(styles):
+            counts, values = list(curves[gpu]), list(curves[gpu].values())
             if falls:
                 axes.plot(counts, [values[0] * counts[0] / x for x in counts], ":", color=GREY)
             axes.plot(counts, values, color=colour, marker=marker, gid=f"curve{n}")
-            tips[f"curve{n}"] = [f"{x:,} x {card}: {figure(y)}" for x, y in curves[card].items()]
-            for x, y in curves[card].items():
+            tips[f"curve{n}"] = [f"{x:,} x {gpu}: {figure(y)}" for x, y in curves[gpu].items()]
+            for x, y in curves[gpu].items():
                 if x == chosen_gpus:
                     axes.plot(x, y, "*", ms=17, color=ORANGE, mec=INK)
                 if len(curves) == 1 and x in ticks:

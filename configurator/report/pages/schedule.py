@@ -7,10 +7,13 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from configurator.cost.estimate import planned_job
-from configurator.cost.job import Shard
-from configurator.cost.layer_time import LayerTime
+from configurator.cost.constants import constants_for
+from configurator.cost.layer_time import Timer
+from configurator.cost.shard import Shard
+from configurator.cost.stages import chunk_contents, stages_of, summed
+from configurator.cost.step_time import recompute_seconds
 from configurator.layouts.columns import Layouts
+from configurator.planning.as_launched import launched_job
 from configurator.planning.ranking import Candidate
 
 
@@ -32,25 +35,23 @@ class Pass(NamedTuple):
 
 
 def chunk_seconds(candidate: Candidate) -> list[list[Seconds]]:
-    """Of each chunk of each stage, for one micro-batch, by the cost model."""
-    recipe, estimate = candidate.recipe, candidate._estimate
-    job, constants = planned_job(recipe, estimate.calibration.constants)
-    time = LayerTime(Shard(job, Layouts.of([recipe.layout])), constants)
-    matmul, loss, traffic = time.output()
-    # Recomputation is spread over the layers, which all run their attention equally often.
-    again = time.attention.both * estimate.seconds["recompute"] / estimate.seconds["attention"]
-    layer, output = time.total, matmul + loss + traffic
-
-    def seconds(layers: int, has_loss: bool) -> Seconds:
-        forward = layers * layer.forward + has_loss * output.forward
-        backward = layers * (layer.backward + again) + has_loss * output.backward
-        return Seconds(*(float((x * constants.pace).item()) for x in (forward, backward)))
-
-    # To the cost model, one layer of T5 is an encoder's layer together with a decoder's.
-    split = recipe.layout.chunk_layers or ((recipe.model.layers,),)
-    stages = [[seconds(layers, False) for layers in chunks] for chunks in split]
-    stages[-1][-1] = seconds(split[-1][-1], True)
-    return stages
+    """Return the cost model's times for one micro-batch in each chunk of each stage."""
+    layout, job = candidate.layout, launched_job(candidate.recipe)
+    constants = constants_for(candidate._estimate.calibration.constants, job)
+    shard, stages = Shard(job, Layouts.of([layout])), stages_of(job.stack, layout.chunk_layers)
+    timer = Timer(shard, constants)
+    kinds, ends = timer.layers(job.stack.counts), timer.ends().total
+    chunks = chunk_contents(job.stack.order, candidate.recipe.chunk_layers)
+    forward = summed(chunks, [kind.total.forward for kind in kinds])
+    backward = summed(
+        chunks, [kind.total.backward + recompute_seconds(shard, stages, kind) for kind in kinds]
+    )
+    forward[-1, -1:] += ends.forward
+    backward[-1, -1:] += ends.backward
+    by_stage = zip(
+        (forward * constants.pace).tolist(), (backward * constants.pace).tolist(), strict=True
+    )
+    return [list(map(Seconds, *stage)) for stage in by_stage]
 
 
 def _order(stage: int, pp: int, vpp: int, microbatches: int) -> list[Task]:

@@ -11,7 +11,7 @@ from configurator.report.pages.page import (
     Log,
     Number,
     Page,
-    Row,
+    PageRow,
     Section,
     counted,
     duration,
@@ -95,7 +95,7 @@ def _chart(
 
 def _row(
     n: int, keys: Sequence[str], swept: Mapping[str, str], result: WrittenPlan | ConfiguratorError
-) -> Row:
+) -> PageRow:
     settings = {"#": number(n, whole), **{f"{key}=": _typed(swept.get(key, "")) for key in keys}}
     if isinstance(result, ConfiguratorError):
         return {**settings, **estimate_cells(None)}

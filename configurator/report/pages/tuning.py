@@ -12,7 +12,7 @@ from configurator.report.pages.page import (
     Key,
     Log,
     Page,
-    Row,
+    PageRow,
     Section,
     counted,
     html_of,
@@ -23,7 +23,7 @@ from configurator.report.plan_text import describe_model
 from configurator.report.tables import percent
 from configurator.report.tuning import NO_LOG, Tuning, outcome_text, rates
 from configurator.tune.loop import Tried
-from configurator.tune.trial import OK
+from configurator.tune.records import OK
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -77,9 +77,9 @@ def _setting(trial: Tried) -> str:
     return f"On {cluster.gpus:,} x {cluster.gpu.name}, seq {training.seq}, gbs {training.gbs}"
 
 
-def _rows(tuning: Tuning) -> list[Row]:
+def _rows(tuning: Tuning) -> list[PageRow]:
     numbers = {trial.option.name: n for n, trial in _numbered(tuning).items()}
-    rows: list[Row] = []
+    rows: list[PageRow] = []
     for rank, trial in enumerate(tuning.ranked, start=1):
         result = trial.result
         seconds, measured = result.step_seconds, rates(trial, result.step_seconds) or {}

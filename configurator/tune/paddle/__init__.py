@@ -1,5 +1,5 @@
 """The JSON file of PaddlePaddle's auto tuner, as version 3.3.1 reads it. See docs/paddle.md."""
 
-from configurator.tune.paddle.job import PaddleJob, read_paddle_job
+from configurator.tune.paddle.tuner_file import PaddleJob, read_paddle_job
 
 __all__ = ["PaddleJob", "read_paddle_job"]

@@ -11,7 +11,7 @@ from configurator.fields import checked_as
 from configurator.files.reading import user_path
 from configurator.tune.paddle.script_files import SUFFIXES, ScriptFile
 from configurator.tune.paddle.space import Choice
-from configurator.tune.trial import Start
+from configurator.tune.records import Start
 
 DERIVED_KEYS = (
     "local_batch_size",

@@ -6,15 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from configurator.cost.calibration import Calibration
-from configurator.cost.estimate import planned_job
-from configurator.cost.job import Shard
+from configurator.cost.constants import constants_for
+from configurator.cost.job import job_of
 from configurator.cost.memory import memory
+from configurator.cost.shard import Shard
 from configurator.cost.stages import Stages, stages_of
 from configurator.cost.step_time import step_time
 from configurator.layouts.columns import Column, Layouts
 from configurator.recipes.schema import Layout, Recipe
 from configurator.tune.paddle.space import Choice
-from configurator.tune.trial import Option
+from configurator.tune.records import Option
 
 MAX_OPTIONS = 600
 
@@ -40,14 +41,14 @@ def nearest_layout(choice: Choice, layers: int, sequence_parallel: bool) -> Layo
 def shortlist(
     choices: Sequence[Choice], base: Recipe, calibration: Calibration, sequence_parallel: bool
 ) -> list[Option]:
-    """The fastest that fit, in order; or, if none does, the lightest."""
+    """Return the fastest that fit, in order; or, if none does, the lightest."""
     layers = base.model.layers
     layouts = [nearest_layout(choice, layers, sequence_parallel) for choice in choices]
-    job, constants = planned_job(base, calibration.constants)
-    columns = Layouts.of(layouts)
+    job, columns = job_of(base), Layouts.of(layouts)
     stages = Stages.stacked(
-        [stages_of(x.chunk_layers or ((layers,),), heaviest_only=True) for x in layouts]
+        [stages_of(job.stack, x.chunk_layers, heaviest_only=True) for x in layouts]
     )
+    constants = constants_for(calibration.constants, job)
     seconds = step_time(Shard(job, columns), stages, constants).total
     sharded, unsharded = (
         memory(Shard(job, x), stages).total.max(axis=0)
@@ -68,7 +69,7 @@ def shortlist(
 
 
 def _fastest_and_fallbacks(rows_by_time: Column, peak_bytes: Column) -> Column:
-    """One that is lighter than all faster ones stays, for a card smaller than we assume."""
+    """Keep the fastest rows, and for a smaller GPU each that is lighter than all faster ones."""
     lightest_yet = np.minimum.accumulate(peak_bytes[rows_by_time])
     is_fallback = np.diff(lightest_yet, prepend=np.inf) < 0
     kept = np.argsort(~is_fallback, kind="stable")[:MAX_OPTIONS]

@@ -1,0 +1,48 @@
+"""A mixture of experts: the router, the routed experts, and any shared expert."""
+
+from configurator.blocks.mlp import dense_ffn, ffn
+from configurator.blocks.ops import (
+    ETP,
+    FP32_BYTES,
+    ROUTED,
+    SEQ,
+    SP,
+    TO_EXPERTS_AND_BACK,
+    WHOLE,
+    Block,
+    Collective,
+    Elementwise,
+    Execution,
+    Linear,
+    Op,
+    Tensor,
+)
+from configurator.blocks.sublayer import FP8_CAST_PASSES, hidden_states, sublayer
+from configurator.recipes.schema import Model
+
+# Rows are copied four times: into order for sending and for the experts, and back again.
+PERMUTE_PASSES = 8
+ROUTER_BYTES = 2 * FP32_BYTES + 1  # a logit, a probability and a choice
+
+
+def experts(model: Model, how: Execution) -> Block:
+    hidden, logits = hidden_states(model, SEQ), Tensor(SEQ, model.experts, SP)
+    routed = Tensor(ROUTED, model.hidden, WHOLE, top_k=model.top_k)
+    inner = Tensor(ROUTED, model.active_ffn, ETP, top_k=model.top_k)
+    first, activation, second = ffn("experts", model, how, routed, inner, model.experts)
+    permute_passes = PERMUTE_PASSES + FP8_CAST_PASSES * how.fp8
+    # Megatron recomputes the activation only of grouped experts, and we the norm along with it.
+    norm_module, activation_module = ("layernorm", "moe_act") if how.grouped_gemm else ("", "")
+    ops: list[Op] = [
+        # The fitted cost of launching the routing stands for this small GEMM too.
+        Linear("router", hidden, logits, model.ffn_bias, timed=False, saved=ROUTER_BYTES),
+        Elementwise("permute", routed, permute_passes, saved=how.gemm_input_bytes),
+        Collective(TO_EXPERTS_AND_BACK, routed, experts=model.experts),
+        first,
+        activation._replace(module=activation_module),
+        second,
+    ]
+    if model.shared_expert_ffn:
+        ops += dense_ffn("shared_experts", model, how, hidden, model.shared_expert_ffn)
+        ops += [Elementwise("gate", hidden, parameters=model.hidden * model.shared_expert_gate)]
+    return sublayer("experts", model, how, hidden, ops, norm_module)

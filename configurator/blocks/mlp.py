@@ -1,0 +1,43 @@
+"""The dense feed-forward network."""
+
+from configurator.blocks.ops import TP, Block, Elementwise, Execution, Linear, Op, Tensor
+from configurator.blocks.sublayer import (
+    FP8_CAST_PASSES,
+    column_parallel,
+    hidden_states,
+    row_parallel,
+    sublayer,
+)
+from configurator.recipes.schema import Model
+
+
+def mlp(model: Model, how: Execution, rows: str) -> Block:
+    hidden = hidden_states(model, rows)
+    return sublayer("mlp", model, how, hidden, dense_ffn("mlp", model, how, hidden, model.ffn))
+
+
+def dense_ffn(name: str, model: Model, how: Execution, hidden: Tensor, width: int) -> list[Op]:
+    """Return an FFN that every token passes, with its traffic over tp."""
+    first, activation, second = ffn(name, model, how, hidden, Tensor(hidden.rows, width, TP))
+    return [*column_parallel(first), activation, *row_parallel(second)]
+
+
+def ffn(
+    name: str, model: Model, how: Execution, outer: Tensor, inner: Tensor, experts: int = 1
+) -> tuple[Linear, Elementwise, Linear]:
+    """Return the two GEMMs of an FFN and the activation between them."""
+    with_gate = inner._replace(width=inner.width * (1 + model.gated))
+    # Unfused, the activation and the gating are separate kernels, with two more tensors between.
+    unfused = model.gated and not how.fused_activation
+    activation = Elementwise(
+        "activation",
+        inner,
+        passes=2 + model.gated + 6 * unfused + FP8_CAST_PASSES * how.fp8,
+        saved=how.gemm_input_bytes + 2 * how.value_bytes * unfused,
+    )
+    bias, fp8 = model.ffn_bias, how.fp8
+    return (
+        Linear(f"{name}.linear_fc1", outer, with_gate, bias, fp8, experts, saved=how.value_bytes),
+        activation,
+        Linear(f"{name}.linear_fc2", inner, outer, bias, fp8, experts),
+    )

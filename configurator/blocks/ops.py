@@ -1,0 +1,125 @@
+"""The operations that blocks are made of, for the whole model and whatever the layout.
+
+An op's `saved` is the bytes that stay in memory until the backward pass for each value of its
+output. Its `module` is Megatron's name for the part that selective recomputation can run again.
+Recomputing a module repeats its ops' forward pass, and frees what they save.
+"""
+
+from typing import Any, NamedTuple
+
+Number = Any  # one value, or a column with one for each layout or job
+FP32_BYTES = 4
+SELECTIVE_MODULES = ("core_attn", "layernorm", "moe_act")  # that recompute=selective runs again
+
+# What a tensor has a row for: each token of a sequence, or each that reaches the experts.
+SEQ, DECODER_SEQ, ROUTED = "seq", "decoder_seq", "routed"
+
+# How a tensor is split among GPUs.
+WHOLE = "whole"
+SP = "sp"  # its rows, over tp, with sequence parallelism
+TP = "tp"  # its width, over tp
+KV_HEADS = "kv_heads"  # likewise, but ranks repeat a head rather than split it
+VOCAB = "vocab"  # likewise, after padding
+ETP = "etp"  # its width, over etp
+
+# What a collective does going forward. Going backward it does the reverse.
+ALL_GATHER, REDUCE_SCATTER = "all_gather", "reduce_scatter"  # over tp
+TO_EXPERTS_AND_BACK = "to_experts_and_back"  # over ep and etp
+
+
+class Execution(NamedTuple):
+    """The choices of a job that change what ops move and save. No shape depends on them."""
+
+    value_bytes: int = 2  # of a weight or an activation
+    fp8: bool = False
+    fused_activation: bool = True
+    fused_cross_entropy: bool = False
+    grouped_gemm: bool = True
+
+    @property
+    def gemm_input_bytes(self) -> int:
+        return self.value_bytes - self.fp8
+
+
+class Tensor(NamedTuple):
+    rows: str
+    width: Number
+    split: str
+    heads: Number = 1  # that make up its width
+    top_k: Number = 1  # rows for each token
+
+
+class Linear(NamedTuple):
+    """A GEMM with a weight, or with routed rows one for each expert."""
+
+    name: str  # Megatron's, and different for weights of different shapes
+    input: Tensor
+    output: Tensor
+    bias: Number = False
+    fp8: Number = False
+    experts: Number = 1
+    tied: Number = False  # its weight is the word embeddings
+    timed: bool = True
+    saved: Number = 0
+    module: str = ""
+
+
+class Scores(NamedTuple):
+    """Attention between queries and keys. What it saves depends on the kernel and on cp."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    output: Tensor
+    causal: Number
+    window: Number  # the most keys that a query sees; 0: all
+    dropout: Number
+    module: str = "core_attn"
+
+
+class Elementwise(NamedTuple):
+    """Work that is bound by memory bandwidth."""
+
+    name: str
+    output: Tensor
+    passes: Number = 0  # values read and written going forward, for each value of the output
+    parameters: Number = 0  # which every GPU holds whole
+    saved: Number = 0
+    module: str = ""
+
+
+class Lookup(NamedTuple):
+    """A row of the word embeddings for each token."""
+
+    input: Tensor  # as if it were one-hot
+    output: Tensor
+    module: str = ""
+
+
+class Collective(NamedTuple):
+    pattern: str
+    tensor: Tensor
+    fp8: Number = False  # whether its all-gathers feed fp8 GEMMs
+    gathers_again: Number = False  # going backward, since only a share of the rows was saved
+    experts: Number = 1
+    module: str = ""
+
+
+Op = Linear | Scores | Elementwise | Lookup | Collective
+
+
+class Block(NamedTuple):
+    role: str  # "attention", "mlp", "experts", "embedding" or "head"; rules are named after it
+    ops: tuple[Op, ...]
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [op for op in self.ops if isinstance(op, Linear)]
+
+    @property
+    def scores(self) -> list[Scores]:
+        return [op for op in self.ops if isinstance(op, Scores)]
+
+    def input_widths(self, split: str) -> list[Number]:
+        """Return the widths of the GEMM inputs that are split in that way."""
+        return [op.input.width for op in self.linears if op.input.split == split]

@@ -1,0 +1,184 @@
+"""One job's settings, converted once from Hydra's config into what the planner takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from configurator.cli.arguments import Setting, only_these_keys
+from configurator.cli.compose import compose
+from configurator.cli.groups import Choice, choose_cluster, choose_gpu, choose_model
+from configurator.cli.keys import SELECTORS
+from configurator.cli.output import Output, output_of
+from configurator.cli.values import read_count, read_training, read_words
+from configurator.cost.calibration import Calibration, read_calibration, shipped_calibration
+from configurator.errors import InputError, shown
+from configurator.fields import Range, checked_as
+from configurator.files.reading import path_exists, read_text, user_path
+from configurator.files.recipe_file import read_recipe
+from configurator.layouts.columns import AXES
+from configurator.layouts.rules import data_parallel
+from configurator.layouts.space import read_pins
+from configurator.planning.ranking import Top
+from configurator.planning.request import MAX_DAYS, Request, with_launch
+from configurator.recipes.family import Family, Preset
+from configurator.recipes.hardware import cluster_with
+from configurator.recipes.schema import Rate, Recipe
+
+if TYPE_CHECKING:
+    from configurator.review.imported import Imported
+
+Days = Annotated[float, Range(1e-6, MAX_DAYS)]
+
+
+@dataclass(frozen=True)
+class JobSettings:
+    request: Request
+    output: Output
+    settings: tuple[Setting, ...]
+    config_dirs: tuple[Path, ...]
+    script: "Imported | None" = None  # what the recipe was read from, if not from a recipe file
+
+
+def calibration_of(config: dict[str, Any]) -> Calibration:
+    if config.get("calibration") is None:
+        return shipped_calibration()
+    return read_calibration(user_path(config["calibration"]))
+
+
+def is_script(path: Path) -> bool:
+    """Return whether a file is a launch script, a list of flags or a log, and so no recipe."""
+    if path.suffix in (".yaml", ".yml") or not path_exists(str(path)):
+        return False
+    from configurator.review.source import looks_like_launched  # slow to import
+
+    return looks_like_launched(path)
+
+
+def read_job(
+    settings: Sequence[Setting], config_dirs: Sequence[Path], *, searches: bool = True
+) -> JobSettings:
+    """Read one job's settings. Without `searches`, layout keys change a script's own layout."""
+    names = {setting.path: setting.text for setting in settings if setting.path in SELECTORS}
+    if any(setting.path == "runs" for setting in settings):
+        raise InputError("runs= goes with a verb: configure predict, or configure calibrate.")
+    choices = _hardware_choices(names, config_dirs)
+    base: Family | Preset | Recipe | None = None
+    script = None
+    notes: tuple[str, ...] = ()
+    weights = None
+    if "recipe" in names and "model" in names:
+        raise InputError("recipe= and model= contradict each other: a recipe has its own model.")
+    if "recipe" in names:
+        base, notes = _stored_recipe(user_path(names["recipe"]))
+    elif "model" in names:
+        base, choices["model"], notes, weights = choose_model(names["model"], config_dirs)
+    else:
+        raise InputError(
+            "Name a model, as in: configure model=gpt3 size=7 gpus=64. See configure --help."
+        )
+    if (
+        isinstance(base, Recipe)
+        and "cluster" not in names
+        and _is_same_gpu(base, choices.get("gpu"))
+    ):
+        del choices["gpu"]
+    overrides = [x for x in settings if x.path not in SELECTORS and (base or not x.variable)]
+    config = compose(choices, overrides)
+    pins, training = read_pins(config), read_training(config)
+    if base is None:
+        from configurator.cli import scripts  # slow to import
+
+        sections = {"cluster": {}, "model": {}, **config, "training": training, "pins": pins}
+        path = user_path(names["recipe"])
+        script = scripts.read_script(path, settings, sections, searches=searches)
+        base, cluster = script.recipe, script.recipe.cluster
+    else:
+        stored = base.cluster if isinstance(base, Recipe) else None
+        cluster = cluster_with(config.get("cluster", {}), stored)
+    if config.get("calibration") is not None:
+        notes += (f"Step times are calibrated by {shown(config['calibration'], 200)}.",)
+
+    request = Request(
+        base=base,
+        cluster=cluster,
+        size_billions=read_count("size", config["size"]) / 1e9 if "size" in config else None,
+        days=checked_as("days", config.get("days"), Days | None),
+        tflops=checked_as("tflops", config.get("tflops"), Rate | None),
+        model=config.get("model", {}),
+        training=training,
+        launch=launch_keys(config),
+        pins=pins,
+        top=checked_as("top", config["top"], Top),
+        calibration=calibration_of(config),
+        notes=notes,
+        weights=weights,
+        gpus_are_open="gpus" not in config.get("cluster", {}) and not isinstance(base, Recipe),
+    )
+    if script:
+        request = scripts.with_launch_keys(request, script)
+    if script and searches:
+        request = scripts.for_planning(request, script, {setting.path for setting in settings})
+    return JobSettings(request, output_of(config), tuple(settings), tuple(config_dirs), script)
+
+
+def launch_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of `Launch` that were set, with lines of words split."""
+    launch = dict(config.get("launch", {}))
+    for key in launch.keys() & {"extra_args", "sbatch_args"}:
+        launch[key] = read_words(key, launch[key])
+    if isinstance(mounts := launch.get("mounts"), str):
+        launch["mounts"] = [] if mounts == "null" else mounts.split(",")
+    return launch
+
+
+def standing_recipe(verb: str, job: JobSettings, keys_of_recipes: Sequence[str]) -> Recipe:
+    """Return the recipe as it stands, for verbs that search nothing.
+
+    A recipe file takes only `keys_of_recipes`; a script takes any key.
+    """
+    recipe, cluster = job.request.base, job.request.cluster
+    assert isinstance(recipe, Recipe)
+    if job.script is None:
+        only_these_keys(verb, job.settings, keys_of_recipes)
+    for setting in job.settings:
+        if setting.path in AXES and len(job.request.pins.get(setting.path, ())) != 1:
+            raise InputError(
+                f"{shown(setting)} must be one value: configure {verb} does not search."
+            )
+    if verb == "check" and "megatron" in job.request.launch:
+        recipe = with_launch(recipe, {"megatron": job.request.launch["megatron"]})
+    if cluster.gpus == recipe.cluster.gpus:
+        return replace(recipe, cluster=cluster)
+    layout = recipe.layout
+    dp = data_parallel(cluster.gpus, layout)
+    return replace(recipe, cluster=cluster, layout=replace(layout, dp=dp))
+
+
+def _stored_recipe(path: Path) -> tuple[Recipe | None, tuple[str, ...]]:
+    """Return the recipe stored at `path`, or None if it is a script that lists Megatron flags."""
+    if not is_script(path):
+        return read_recipe(path), ()
+    from configurator.review import launch_text, own_files
+
+    if own_files.is_ours(path) and not launch_text.has_megatron_flags(read_text(path)):
+        return own_files.recipe_behind(path)
+    return None, ()
+
+
+def _hardware_choices(names: dict[str, str], config_dirs: Sequence[Path]) -> dict[str, Choice]:
+    """Resolve `cluster=` and `gpu=`. The cluster decides the node and network, `gpu=` the GPU."""
+    choices = {}
+    if "cluster" in names:
+        choices = choose_cluster(names["cluster"], config_dirs, with_gpu="gpu" not in names)
+    if "gpu" in names:
+        choices["gpu"] = choose_gpu(names["gpu"], config_dirs)
+    return choices
+
+
+def _is_same_gpu(recipe: Recipe, choice: Choice | None) -> bool:
+    """Return whether `choice` only names the recipe's GPU again. A file or a CPU is read anew."""
+    gpu = recipe.cluster.gpu
+    if choice is None or choice.file or gpu.is_cpu:
+        return False
+    return bool(choice.fields["cluster"]["gpu"]["name"] == gpu.name)

@@ -1,0 +1,1 @@
+"""One module for each verb of the command, and the parts that only that verb uses."""

@@ -1,0 +1,189 @@
+"""`configure check FILE...`: are these recipes and scripts legal, and do they fit?"""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from configurator.cli.arguments import Arguments, Setting, only_these_keys
+from configurator.cli.compose import compose
+from configurator.cli.job_folder import Comparison, compare_with_recipe
+from configurator.cli.job_settings import (
+    JobSettings,
+    calibration_of,
+    is_script,
+    read_job,
+    standing_recipe,
+)
+from configurator.cli.keys import HARDWARE_KEYS, SCRIPT_KEYS, SELECTORS
+from configurator.cli.launch_header import as_exported, read_header
+from configurator.cli.output import output_of
+from configurator.cost.calibration import Calibration
+from configurator.engines import release_refusals
+from configurator.engines.command import RECIPE_NAME, SCRIPT_NAME
+from configurator.errors import ConfiguratorError, InputError, NoPlanError, shown
+from configurator.files.reading import user_path
+from configurator.files.recipe_file import read_recipe
+from configurator.files.tables import csv_text, json_text
+from configurator.launchers import support_of
+from configurator.launchers.shell import quoted
+from configurator.planning.as_launched import init_refusals, start_warnings
+from configurator.planning.check import judge
+from configurator.recipes.kernels import kernel_warnings
+from configurator.recipes.schema import Recipe, release_named
+from configurator.report.plan_data import estimate_data, support_notes
+from configurator.report.tables import figure
+
+_EXIT_CODES = {"ok": 0, "failed": 1, "unreadable": 2}
+_RECIPE_KEYS = ("recipe", "format", "calibration", "launch.megatron", *HARDWARE_KEYS)
+
+
+def run(arguments: Arguments) -> int:
+    only_these_keys("check", arguments.settings, [*_RECIPE_KEYS, *SCRIPT_KEYS])
+    files = [*arguments.files, *(x.text for x in arguments.settings if x.path == "recipe")]
+    if not files:
+        raise InputError("Name the files to check, as in: configure check recipe.yaml")
+    settings = [setting for setting in arguments.settings if setting.path != "recipe"]
+    if not any(is_script(user_path(file)) for file in files):
+        only_these_keys("check", settings, _RECIPE_KEYS)
+    config = compose({}, [x for x in settings if x.path not in SELECTORS and not x.variable])
+    output_format, calibration = output_of(config).format, calibration_of(config)
+    checks = [
+        _check_with_folder(file, settings, arguments.config_dirs, calibration) for file in files
+    ]
+    results = [result for result, _ in checks]
+    if output_format == "json":
+        sys.stdout.write(json_text({"files": results}))
+    elif output_format == "csv":
+        sys.stdout.write(csv_text([_row(result) for result in results]))
+    for result, text in checks:
+        if result["status"] != "ok":
+            print(text, file=sys.stderr)
+        elif output_format == "table":
+            print(text)
+    return max(_EXIT_CODES[result["status"]] for result in results)
+
+
+def _check_with_folder(
+    file: str, settings: Sequence[Setting], config_dirs: Sequence[Path], calibration: Calibration
+) -> tuple[dict[str, Any], str]:
+    """Return the result and its text. Launch files must also match the recipe in their folder."""
+    path = user_path(file)
+    comparison = compare_with_recipe(path)
+    release = [setting for setting in settings if setting.path == "launch.megatron"]
+    if release and (refusals := _release_refusals(path, comparison, release[-1].text)):
+        return {"file": file, "status": "failed", "problems": refusals}, _listed(file, refusals)
+    source = str(path.with_name(RECIPE_NAME)) if comparison.stands_for_recipe else file
+    result, text = _check(source, settings, config_dirs, calibration)
+    result["file"] = file
+    problems, notes = list(comparison.problems), list(comparison.notes)
+    if comparison.older_script and comparison.older_script != path:
+        more_problems, warnings = _script_findings(comparison.older_script, release)
+        problems, notes = [*problems, *more_problems], [*notes, *warnings]
+
+    lines = [f"{problem}." for problem in problems]
+    if result["status"] != "ok":
+        lines.append(text or _complaint(result, source))
+    elif not problems:
+        lines.append(text or _approval(result))
+    lines += [f"  {note}" for note in notes]
+    if notes:
+        result["notes"] = [*result.get("notes", ()), *notes]
+    if problems:
+        result["problems"] = [*problems, *result["problems"]]
+        result["status"] = "failed" if result["status"] == "ok" else result["status"]
+    return result, "\n".join(lines)
+
+
+def _release_refusals(path: Path, comparison: Comparison, version: str) -> list[str]:
+    """Return why a stored job of ours does not start on the version that the user asks about."""
+    try:
+        is_our_script = is_script(path) and read_header(path).command
+        is_launch_file = is_our_script or comparison.stands_for_recipe
+        recipe = read_recipe(path.parent if is_launch_file else path)
+        script = path if is_launch_file else path / SCRIPT_NAME
+        return release_refusals(as_exported(script, recipe)[0], release_named(version))
+    except InputError:  # megatron=auto, someone else's script, or a fault that the check reports
+        return []
+
+
+def _script_findings(path: Path, settings: Sequence[Setting]) -> tuple[list[str], Sequence[str]]:
+    """Return the problems and the warnings in a script's flags, without costing it."""
+    try:
+        script = _read(str(path), settings, []).script
+    except ConfiguratorError as error:
+        return [str(error).removesuffix(".")], ()
+    assert script is not None
+    return [f"{shown(path, 200)}: {problem}" for problem in script.problems], script.bug_warnings
+
+
+def _read(file: str, settings: Sequence[Setting], config_dirs: Sequence[Path]) -> JobSettings:
+    named = Setting("recipe", "recipe", "'" + file.replace("'", "\\'") + "'")
+    return read_job([named, *settings], config_dirs, searches=False)
+
+
+def _check(
+    file: str, settings: Sequence[Setting], config_dirs: Sequence[Path], calibration: Calibration
+) -> tuple[dict[str, Any], str | None]:
+    """Return the result, and its text where that is not the usual one for a recipe."""
+    path = user_path(file)
+    try:
+        if not is_script(path) and all(x.path in ("format", "calibration") for x in settings):
+            return _check_recipe(file, read_recipe(path), calibration)  # without Hydra's time
+        job = _read(file, settings, config_dirs)
+        recipe = standing_recipe("check", job, _RECIPE_KEYS)
+        if job.script is None:
+            return _check_recipe(file, recipe, calibration, job.request.notes)
+        from configurator.cli.verbs.check_script import check_script  # slow to import
+
+        return check_script(file, job.script.as_launched, settings, calibration)
+    except InputError as error:
+        return {"file": file, "status": "unreadable", "problems": [str(error)]}, None
+    except NoPlanError as error:  # flags that describe no model
+        problems = [line.removesuffix(".") for line in str(error).splitlines()]
+        return {"file": file, "status": "failed", "problems": problems}, _listed(file, problems)
+
+
+def _check_recipe(
+    file: str, recipe: Recipe, calibration: Calibration, more_notes: Sequence[str] = ()
+) -> tuple[dict[str, Any], str | None]:
+    problems, candidate = judge(recipe, calibration)
+    result = {"file": file, "status": "failed" if problems else "ok", "problems": problems}
+    if candidate:
+        notes = [*more_notes, *start_warnings(recipe), *support_notes(support_of(recipe))]
+        result |= {"name": candidate.name, **estimate_data(candidate), "notes": notes}
+    if not problems:
+        return result, None
+    if candidate and problems == init_refusals(recipe):  # no layout helps
+        return result, _listed(file, problems)
+    return result, "\n  ".join([_complaint(result, file), *kernel_warnings(recipe)])
+
+
+def _row(result: dict[str, Any]) -> dict[str, Any]:
+    """A cell holds no section, so a script's layout and change are spread over several."""
+    change = {f"change_{name}": x for name, x in (result.get("change") or {}).items()}
+    return {
+        k: v
+        for k, v in (result | change).items()
+        if not isinstance(v, dict) and k not in ("change", "layout")
+    }
+
+
+def _approval(result: dict[str, Any]) -> str:
+    fit = "fits tightly" if result["tight"] else "fits"
+    verdict = (
+        f"{shown(result['file'], 200)}: ok. {result['name']} is legal and {fit} "
+        f"({result['peak_memory_gib']:.1f} GiB), {figure(result['step_seconds'])} s a step."
+    )
+    return "\n  ".join([verdict, *result["notes"]])
+
+
+def _complaint(result: dict[str, Any], recipe_file: str) -> str:
+    if result["status"] == "unreadable":
+        return str(result["problems"][0])
+    advice = f"For a layout that works: configure {quoted(f'recipe={recipe_file}')}"
+    return f"{_listed(result['file'], result['problems'])}\n  {advice}"
+
+
+def _listed(file: str, problems: Sequence[str]) -> str:
+    return "\n".join(f"{shown(file, 200)}: {problem}." for problem in problems)

@@ -1,0 +1,136 @@
+"""`configure check pretrain.sh`: the verdict on a script, and the flags to change."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from configurator.cli.arguments import Setting
+from configurator.cost.calibration import Calibration
+from configurator.errors import InputError, shown
+from configurator.launchers.shell import quoted
+from configurator.planning.check import judge_script
+from configurator.planning.ranking import Candidate
+from configurator.planning.search import TIGHT_SHARE
+from configurator.planning.smallest_change import Change, smallest_change
+from configurator.report.plan_data import estimate_data, hardware_notes, layout_data
+from configurator.report.plan_text import describe_model
+from configurator.report.tables import figure
+from configurator.review.flags import Values
+from configurator.review.imported import Imported
+from configurator.review.layout import gpus_of_one_replica
+from configurator.shell.launch_line import text_of
+
+
+def _spelled(name: str, values: Values) -> str:
+    words = [quoted(text_of(word)) for word in values]
+    return " ".join([name, *words]) if name.startswith("--") else f"export {name}={words[0]}"
+
+
+def _steps(job: Imported, change: Change) -> list[str]:
+    old = {name: (value,) for name, value in job.script.launched.env.items()} | dict(job.written)
+    removed, changed, added = [], [], []
+    for name, values in change.edits.items():
+        if values is None:
+            removed.append(f"remove {_spelled(name, old[name])}")
+        elif name in old:
+            changed.append(
+                f"change {_spelled(name, values)}  (now {' '.join(map(text_of, old[name]))})"
+            )
+        else:
+            added.append(f"add    {_spelled(name, values)}")
+    return [*changed, *added, *removed]
+
+
+def _change_data(job: Imported, change: Change, goal: str) -> dict[str, Any]:
+    edits = change.edits.items()
+    return {
+        "goal": goal,
+        "steps": [" ".join(step.split(maxsplit=1)) for step in _steps(job, change)],
+        "flags": {
+            name: None if x is None else list(map(text_of, x)) for name, x in edits
+        },  # null removes one
+        "name": change.candidate.name,
+        **estimate_data(change.candidate),
+        "warnings": list(change.job.bug_warnings),
+    }
+
+
+def _figures(candidate: Candidate) -> str:
+    low, high = map(figure, candidate.step_seconds_range)
+    return (
+        f"{figure(candidate.step_seconds)} s a step ({low}-{high}), MFU {candidate.mfu:.0%}, "
+        f"{candidate.peak_memory_gib:.1f} of {candidate.recipe.cluster.rank_memory_gib:.1f} GiB"
+    )
+
+
+def _job_line(job: Imported) -> str:
+    training, cluster, software = job.recipe.training, job.recipe.cluster, job.software
+    attention = "fused" if software.fused_attention else "unfused"
+    overlaps = [axis for axis in ("dp", "tp") if getattr(software, f"{axis}_overlap")]
+    return (
+        f"{cluster.gpus} x {cluster.gpu.name}, seq {training.seq}, gbs {training.gbs}, "
+        f"{training.precision}, {attention} attention, {' and '.join(overlaps) or 'no'} overlap"
+    )
+
+
+def _without_change(job: Imported, works: bool, tie_share: float) -> str:
+    if works:
+        return f"No change of layout or overlap is clearly faster (by more than {tie_share:.0%})."
+    unit, gpus = gpus_of_one_replica(job.recipe.layout), job.recipe.cluster.gpus
+    hint = f"Its layout takes a multiple of {unit}: try gpus={unit}." if gpus % unit else ""
+    return f"No change of flags was found that works on {gpus} GPUs. {hint or 'Try more of them.'}"
+
+
+def check_script(
+    file: str, job: Imported, settings: Sequence[Setting], calibration: Calibration
+) -> tuple[dict[str, Any], str]:
+    """Check a script, and return the result as data and as text."""
+    problems, candidate = judge_script(job, calibration)
+    runs = candidate is not None and len(problems) == len(job.flag_problems)
+    notes = [*job.bug_warnings, *job.notes, *job.check_notes]
+    notes += hardware_notes(candidate) if candidate else ()
+    room_gib = job.recipe.cluster.rank_memory_gib
+    if candidate and room_gib < candidate.peak_memory_gib <= room_gib / TIGHT_SHARE:
+        notes.append("It misses by less than the memory model's error, so it may just fit.")
+    name = shown(file, 200)
+    lines = [f"{name}: {problem}." for problem in problems]
+    if candidate and not problems:
+        lines.append(
+            f"{name}: ok. {candidate.name} is legal and fits{' tightly' * candidate.tight}."
+        )
+    details = [describe_model(job.recipe), _job_line(job)]
+    if candidate:
+        details.append(f"{'As it is' if runs else 'If it fitted'}: {_figures(candidate)}")
+    needs_fix = not runs or any(problem.fix for problem in job.flag_problems)
+    goal = "works" if needs_fix else "faster"
+    try:
+        change = smallest_change(job, calibration)
+    except InputError as error:  # too many layouts to search
+        change, advice = None, [f"No change was looked for. {error}"]
+    else:
+        advice = [_without_change(job, runs, calibration.tie_share)]
+    if change:
+        what = "fixes the rest" if change.job.problems else "works"
+        if candidate and goal == "faster":
+            what = (
+                f"is clearly faster, {candidate.step_seconds / change.candidate.step_seconds:.2f}x"
+            )
+        advice = [f"The smallest change that {what}:", *(f"  {x}" for x in _steps(job, change))]
+        advice.append(
+            f"Then: {_figures(change.candidate)}{', a tight fit' * change.candidate.tight}"
+        )
+        advice += [x for x in change.job.bug_warnings if x not in job.bug_warnings]
+        keys = [str(setting) for setting in settings if setting.path != "format"]
+        command = " ".join(map(quoted, [f"recipe={file}", *keys]))
+        advice.append(f"For the fastest layout: configure {command}")
+    result = {
+        "file": file,
+        "status": "failed" if problems else "ok",
+        "problems": problems,
+        **({"name": candidate.name, **estimate_data(candidate)} if candidate else {}),
+        "notes": notes,
+        "gpus": job.recipe.cluster.gpus,
+        "gpu": job.recipe.cluster.gpu.name,
+        "layout": layout_data(job.recipe) if candidate else None,
+        "change": change and _change_data(job, change, goal),
+    }
+    return result, "\n".join([*lines, *(f"  {line}" for line in (*details, *notes, *advice))])

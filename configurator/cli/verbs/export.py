@@ -1,0 +1,90 @@
+"""`configure export recipe=FILE`: launch files for a recipe as it stands."""
+
+import functools
+import sys
+from pathlib import Path
+
+from configurator.cli.arguments import Arguments, only_these_keys
+from configurator.cli.folders import default_folder
+from configurator.cli.job_folder import is_edited
+from configurator.cli.job_settings import JobSettings, is_script, read_job, standing_recipe
+from configurator.cli.keys import SCRIPT_KEYS
+from configurator.cli.launch_header import FROM_EDITED_RECIPE
+from configurator.cli.made_by import command_line, header
+from configurator.engines import command_of
+from configurator.engines.command import RECIPE_NAME
+from configurator.errors import InputError, NoPlanError
+from configurator.files.reading import user_path
+from configurator.files.recipe_file import read_recipe, recipe_text
+from configurator.files.tables import csv_text, json_text
+from configurator.files.writing import write_folder
+from configurator.launchers import launch_files, launch_hint, require_expressible, support_of
+from configurator.planning.as_launched import start_warnings
+from configurator.planning.check import judge
+from configurator.planning.request import with_launch
+from configurator.recipes.schema import Recipe
+from configurator.report.plan_data import support_notes
+
+
+def run(arguments: Arguments) -> int:
+    keys = ["recipe", "launch.", "out", "overwrite", "format"]
+    file = next((x.text for x in arguments.settings if x.path == "recipe"), None)
+    of_script = file is not None and is_script(user_path(file))
+    only_these_keys("export", arguments.settings, [*keys, *SCRIPT_KEYS] if of_script else keys)
+    if file is None:
+        raise InputError("Name the recipe, as in: configure export recipe=recipe.yaml")
+    job = read_job(arguments.settings, arguments.config_dirs, searches=False)
+    stored = standing_recipe("export", job, keys)
+    recipe = with_launch(stored, job.request.launch)
+    require_expressible(recipe)
+    script_notes = _script_notes(job)
+    problems = list(job.script.layout_problems) if job.script else []
+    problems = problems or judge(recipe, job.request.calibration).problems
+    if not problems:
+        support = support_of(recipe)
+        problems = [f"it is plan only: {obstacle}" for obstacle in support.obstacles]
+    if problems:
+        raise NoPlanError("\n".join(f"The recipe cannot be launched: {x}." for x in problems))
+
+    comments = header(recipe, support, command_line(job, verb="export"))
+    folder = job.output.folder or default_folder(recipe)
+    # The header of the launch files records the keys by which they differ from a recipe that stays.
+    has_new_release = recipe.launch.megatron != stored.launch.megatron
+    is_needed = bool(job.script) or has_new_release or command_of(recipe).reads_recipe
+    may_stay = functools.partial(_holds, [recipe] if is_needed else [recipe, stored])
+    is_from_edited = may_stay(folder / RECIPE_NAME) and is_edited(folder, RECIPE_NAME)
+    files = launch_files(recipe, [*comments, FROM_EDITED_RECIPE] if is_from_edited else comments)
+    files[RECIPE_NAME] = recipe_text(recipe, comments)
+    written = write_folder(
+        folder, files, overwrite=job.output.overwrite, keep_others=True, keep_recipe=may_stay
+    )
+    paths = [str(folder / name) for name in written]
+    notes = [
+        *script_notes,
+        *job.request.notes,
+        *start_warnings(recipe),
+        *support_notes(support),
+    ]
+    if job.output.format == "json":
+        sys.stdout.write(json_text({"files": paths, "notes": notes}))
+    elif job.output.format == "csv":
+        sys.stdout.write(csv_text([{"file": path} for path in paths]))
+    else:
+        print("\n".join([*notes, launch_hint(recipe, str(folder))]))
+    return 0
+
+
+def _script_notes(job: JobSettings) -> tuple[str, ...]:
+    if job.script is None:
+        return ()
+    from configurator.cli.scripts import recipe_notes  # slow to import
+
+    return recipe_notes(job.script)
+
+
+def _holds(recipes: list[Recipe], file: Path) -> bool:
+    """Whether the file has one of these. Then it stays, with any comments of the user's."""
+    try:
+        return read_recipe(file) in recipes
+    except InputError:
+        return False

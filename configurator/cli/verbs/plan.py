@@ -1,0 +1,95 @@
+"""`configure` without a verb: plan, write the files, print the ranking."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from configurator.cli.folders import default_folder
+from configurator.cli.job_settings import JobSettings
+from configurator.cli.made_by import command_line, header
+from configurator.engines.command import RECIPE_NAME
+from configurator.errors import NoPlanError
+from configurator.files.reading import user_path
+from configurator.files.recipe_file import recipe_text
+from configurator.files.tables import csv_text, json_text
+from configurator.files.writing import Content, write_folder
+from configurator.launchers import launch_files, support_of
+from configurator.planning.explaining import census_of, explain
+from configurator.planning.planner import answer, within_budget
+from configurator.planning.ranking import Plan
+from configurator.planning.request import stated_rate_days
+from configurator.planning.scaling import scaling_around
+from configurator.recipes.schema import Recipe
+from configurator.report import REPORT_NAME
+from configurator.report.explanation import census_text, explanation_text
+from configurator.report.plan_data import WrittenPlan, plan_document, plan_rows
+from configurator.report.plan_text import print_plan
+
+
+def plan_and_write(job: JobSettings, folder: Path | None) -> WrittenPlan:
+    job = replace(job, request=within_budget(job.request))
+    try:
+        plan = answer(job.request)
+    except NoPlanError as error:
+        if not job.output.explain:
+            raise
+        raise NoPlanError(f"{error}\n\n{census_text(census_of(job.request))}") from None
+    return write_plan(job, plan, folder)
+
+
+def _free_folder(job: JobSettings, best: Recipe) -> Path:
+    """Return the default folder, unless the recipe that was planned from lies in it."""
+    folder = default_folder(best)
+    sources = (user_path(x.text).resolve() for x in job.settings if x.path == "recipe")
+    is_taken = any(source.is_relative_to(folder.resolve()) for source in sources)
+    return folder.with_name(f"{folder.name}-replanned") if is_taken else folder
+
+
+def write_plan(job: JobSettings, plan: Plan, folder: Path | None) -> WrittenPlan:
+    best, request, output = plan.best.recipe, job.request, job.output
+    support = support_of(best)
+    comments = header(best, support, command_line(job))
+    files: dict[str, Content] = {RECIPE_NAME: recipe_text(best, comments)}
+    digits = max(len(str(len(plan.candidates))), 2)
+    for rank, candidate in enumerate(plan.candidates[1:], start=2):
+        lines = header(candidate.recipe, support, command_line(job, candidate.recipe))
+        name = f"candidates/{rank:0{digits}}-{candidate.name}.yaml"
+        files[name] = recipe_text(candidate.recipe, lines)
+    explanation = explain(request, plan) if output.explain or output.report else None
+    written = WrittenPlan(
+        plan=plan,
+        folder=folder or _free_folder(job, best),
+        recipe_files=list(files),
+        support=support,
+        stated_tflops=request.tflops,
+        stated_rate_days=stated_rate_days(request, best),
+        price=output.price,
+        explanation=explanation if output.explain else None,
+    )
+    if not support.obstacles:
+        files |= launch_files(best, comments)
+    if explanation and output.report:
+        scaling = scaling_around(request, plan.best, output.price)
+        from configurator.report.pages import plan_page  # slow to import
+
+        made_by = command_line(job)
+        if output.price is not None:
+            made_by += f" price={output.price}"
+        files[REPORT_NAME] = plan_page(written, explanation, scaling, made_by)
+    write_folder(written.folder, files, overwrite=output.overwrite)
+    return written
+
+
+def run(job: JobSettings) -> int:
+    written = plan_and_write(job, job.output.folder)
+    page = written.folder / REPORT_NAME if job.output.report else None
+    if job.output.format == "table":
+        print_plan(written, page)
+        return 0
+    is_json = job.output.format == "json"
+    sys.stdout.write(json_text(plan_document(written)) if is_json else csv_text(plan_rows(written)))
+    for note in written.notes:
+        print(note, file=sys.stderr)
+    if written.explanation and not is_json:
+        print(explanation_text(written.explanation, written.plan.best), file=sys.stderr)
+    return 0

@@ -1,0 +1,131 @@
+"""What one GPU holds and handles of a job, under each layout."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from configurator.blocks.ops import (
+    DECODER_SEQ,
+    ETP,
+    KV_HEADS,
+    ROUTED,
+    SELECTIVE_MODULES,
+    SEQ,
+    SP,
+    TP,
+    VOCAB,
+    Number,
+    Op,
+    Scores,
+    Tensor,
+)
+from configurator.cost.job import Job
+from configurator.layouts.columns import SELECTIVE, Column, Layouts
+from configurator.layouts.rules import data_parallel
+from configurator.layouts.software import overlaps_tp, within_link_domain
+from configurator.sizing.counts import padded, weights_of
+
+
+class Held(NamedTuple):
+    """Numbers of parameters on one GPU."""
+
+    dense: Number
+    expert: Number
+    split: Number  # those of the dense ones that tp splits, embeddings aside
+
+    @property
+    def total(self) -> Number:
+        return self.dense + self.expert
+
+
+class Shard:
+    def __init__(self, job: Job, layouts: Layouts) -> None:
+        self.job, self.layouts = job, layouts
+        self.tp, self.cp = layouts.tp.astype(float), layouts.cp.astype(float)
+        self.dp = data_parallel(job.gpus, layouts)
+        self.microbatches = np.maximum(np.ceil(job.gbs / (layouts.mbs * self.dp)), 1)
+        # How many ways the tensors between two blocks are split.
+        self.sp = np.where(layouts.sequence_parallel, self.tp, 1.0)
+        vocab = padded(job.stack.output_layer.output.width, layouts.tp)
+        self.vocab = np.where(job.padded_vocab, job.padded_vocab, vocab) / self.tp
+        self._rows = {
+            rows: layouts.mbs * self.length(rows) / self.cp for rows in (SEQ, DECODER_SEQ)
+        }
+
+    def length(self, rows: str) -> Number:
+        """Return the tokens of a whole sequence."""
+        return self.job.decoder_seq if rows == DECODER_SEQ else self.job.seq
+
+    def rows(self, tensor: Tensor) -> Number:
+        """Return the rows of one micro-batch, before sequence parallelism splits them."""
+        if tensor.rows == ROUTED:  # routing is even, and etp ranks all see the same rows
+            return self._rows[SEQ] / self.sp * tensor.top_k * self.layouts.etp
+        return self._rows[tensor.rows]
+
+    def width(self, tensor: Tensor) -> Number:
+        if tensor.split == TP:
+            return tensor.width / self.tp
+        if tensor.split == KV_HEADS:
+            return tensor.width / np.minimum(self.tp, tensor.heads)
+        if tensor.split == ETP:
+            return tensor.width / self.layouts.etp
+        return self.vocab if tensor.split == VOCAB else tensor.width
+
+    def values(self, tensor: Tensor) -> Number:
+        """Return how many of the tensor's values are on one GPU."""
+        values = self.rows(tensor) * self.width(tensor)
+        return values / self.sp if tensor.split == SP else values
+
+    def score_rows(self, op: Scores) -> Number:
+        """Return the rows of attention's scores on one GPU: one for each query and head."""
+        return self.rows(op.query) * op.query.heads / self.tp
+
+    def parameters(self, ops: Sequence[Op]) -> Held:
+        weights, x = weights_of(ops), self.layouts
+        split = weights.over_tp / self.tp
+        return Held(
+            dense=weights.whole + split + weights.per_word * self.vocab,
+            expert=(weights.over_ep + weights.over_ep_and_etp / x.etp) / x.ep,
+            split=split,
+        )
+
+    def selectively_recomputed(self, by_module: Mapping[str, Number]) -> Number:
+        """Return the sum over the modules that each layout runs again."""
+        total = sum(by_module.get(module, 0) for module in SELECTIVE_MODULES)
+        return total * (self.layouts.recompute == SELECTIVE)
+
+    def within_domain(self, span: Column) -> Column:
+        job = self.job
+        return within_link_domain(span, job.gpus, job.gpus_per_node, job.domain_gpus)
+
+    @cached_property
+    def overlaps_tp(self) -> Column:
+        x = self.layouts
+        return overlaps_tp(self.job.software.tp_overlap, x, self.within_domain(x.tp))
+
+    @cached_property
+    def replicas(self) -> Column:
+        """GPUs with the same dense weights: the group that ZeRO shards them over."""
+        return np.asarray(self.dp * self.layouts.cp)
+
+    @cached_property
+    def expert_replicas(self) -> Column:
+        x = self.layouts
+        return np.asarray(np.maximum(self.job.gpus // (x.pp * x.ep * x.etp), 1))
+
+    @cached_property
+    def layer_parameters(self) -> list[Held]:
+        """The parameters of one layer of each kind."""
+        return [self.parameters(layer.ops) for layer in self.job.stack.kinds]
+
+    @cached_property
+    def end_parameters(self) -> tuple[Number, Number]:
+        """The parameters before the layers and after them, with tied weights among the former."""
+        stack = self.job.stack
+        return self.parameters(stack.first.ops).dense, self.parameters(stack.last.ops).dense
+
+    @cached_property
+    def word_parameters(self) -> Column:
+        return np.asarray(self.vocab * self.job.stack.output_layer.input.width)

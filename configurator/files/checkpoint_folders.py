@@ -1,0 +1,103 @@
+"""Our trainer's checkpoints as folders: which there are, and what each says about itself."""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from configurator.errors import InputError, named_in
+from configurator.fields import Checked, from_mapping
+from configurator.files.reading import read_json, take_format
+from configurator.files.recipe_file import read_recipe, recipe_text
+from configurator.recipes.schema import Model, Recipe, StepsOrZero
+
+FORMAT = 2
+PROGRESS_FILE = "checkpoint.json"
+DEFAULT_FOLDER = "checkpoints"
+# In a run's `out`, where its checkpoints went if that is somewhere else.
+POINTER_FILE = "checkpoints.txt"
+EXAMPLES_POINTER_FILE = "latest.json"  # among the checkpoints of the example scripts
+# These change neither the weights' meaning nor what the model computes from them.
+FREE_MODEL_FIELDS = ("name", "family", "padded_vocab", "dropout", "attention_dropout", "init_std")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossScale(Checked):
+    scale: float
+    growth_tracker: int
+    hysteresis_tracker: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress(Checked):
+    step: StepsOrZero = 0
+    samples: int = 0  # the position in the data
+    # These fall behind `step` when fp16 skips one, and when a resume starts them afresh.
+    optimizer_steps: StepsOrZero = 0
+    schedule_steps: StepsOrZero = 0
+    loss_scale: LossScale | None = None
+
+
+class Checkpoint(NamedTuple):
+    folder: Path
+    recipe: Recipe
+    progress: Progress
+
+
+def folder_of_step(parent: Path, step: int) -> Path:
+    return parent / f"step-{step:07}"
+
+
+def saved_steps(parent: Path) -> dict[int, Path]:
+    """A checkpoint gets its name only once it is whole."""
+    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in parent.glob("step-*"))
+    return {int(match[1]): parent / match[0] for match in matches if match}
+
+
+def find_checkpoint(path: Path) -> Checkpoint | None:
+    """`path` itself, or the latest in it or in the run that had it as `out`."""
+    if (path / PROGRESS_FILE).is_file():
+        return _read(path)
+    parents = [path, path / DEFAULT_FOLDER]
+    if (path / POINTER_FILE).is_file():
+        parents.insert(0, Path((path / POINTER_FILE).read_text(encoding="utf-8").rstrip("\n")))
+    steps = next(filter(None, map(saved_steps, parents)), None)
+    return _read(steps[max(steps)]) if steps else None
+
+
+def _read(folder: Path) -> Checkpoint:
+    values = read_json(folder / PROGRESS_FILE)
+    take_format(values, folder / PROGRESS_FILE, "checkpoint", FORMAT)
+    with named_in(folder / PROGRESS_FILE):
+        progress = from_mapping(Progress, values)
+    return Checkpoint(folder, read_recipe(folder), progress)
+
+
+def may_be_shifted(checkpoint: Checkpoint) -> bool:
+    """Tell whether Megatron's `fully_reshardable` form wrote the optimizer's state."""
+    is_format_1 = read_json(checkpoint.folder / PROGRESS_FILE)["format"] == 1
+    return is_format_1 and checkpoint.recipe.layout.zero > 0
+
+
+def describe(folder: Path, recipe: Recipe, progress: Progress) -> None:
+    (folder / "recipe.yaml").write_text(recipe_text(recipe), encoding="utf-8")
+    text = json.dumps({"format": FORMAT, **asdict(progress)}, indent=2)
+    (folder / PROGRESS_FILE).write_text(text + "\n", encoding="utf-8")
+
+
+def require_same_model(checkpoint: Checkpoint, model: Model) -> None:
+    free = set(FREE_MODEL_FIELDS)
+    if model.position != "learned":
+        free.add("max_positions")
+    saved = vars(checkpoint.recipe.model)
+    differences = [
+        f"model.{name} is {saved[name]} there and {value} here"
+        for name, value in vars(model).items()
+        if name not in free and saved[name] != value
+    ]
+    if differences:
+        raise InputError(
+            f"{checkpoint.folder} is a checkpoint of another model: {'; '.join(differences[:4])}. "
+            "Use the recipe that it was trained with, or another folder."
+        )

@@ -1,0 +1,298 @@
+"""A model as a Hugging Face config.json, for engines whose scripts build it with transformers.
+
+Each model type is given as much of the model as it has keys for. Our own reader then says what that
+file describes, and the type that comes nearest is kept.
+"""
+
+import functools
+import json
+import math
+from typing import Any, NamedTuple
+
+from configurator.errors import InputError, shown
+from configurator.fields import field_types, stored_fields, value_at
+from configurator.huggingface.model_types import MODEL_TYPES, PLAIN_FIELDS, SPELLINGS
+from configurator.huggingface.reading import model_of
+from configurator.recipes.schema import Model, RopeScaling
+from configurator.recipes.yarn import YARN_FIELDS
+
+
+class _Target(NamedTuple):
+    architecture: str  # transformers' class
+    spellings: tuple[str, ...] = ("rms_norm_eps",)  # those of SPELLINGS that the class declares
+    has_layer_types: bool = False
+    heads_divide_hidden: bool = False  # or transformers refuses the file
+
+
+_GPT_SPELLINGS = (
+    *("n_layer", "n_embd", "n_head", "n_inner", "n_positions", "activation_function"),
+    *("layer_norm_epsilon", "resid_pdrop", "attn_pdrop"),
+)
+_T5_SPELLINGS = (
+    *("num_layers", "d_model", "num_heads", "d_ff", "d_kv", "layer_norm_epsilon", "dropout_rate"),
+)
+_BERT_SPELLINGS = ("layer_norm_eps", "hidden_dropout_prob", "attention_probs_dropout_prob")
+_QWEN_MOE_SPELLINGS = ("rms_norm_eps", "num_experts")
+
+# Of types that come equally near, the first is taken.
+_TARGETS = {
+    "gpt2": _Target("GPT2LMHeadModel", _GPT_SPELLINGS, heads_divide_hidden=True),
+    "gpt_bigcode": _Target("GPTBigCodeForCausalLM", _GPT_SPELLINGS, heads_divide_hidden=True),
+    "llama": _Target("LlamaForCausalLM", heads_divide_hidden=True),
+    "mistral": _Target("MistralForCausalLM"),
+    "mixtral": _Target("MixtralForCausalLM"),
+    "qwen2": _Target("Qwen2ForCausalLM", has_layer_types=True),
+    "qwen3": _Target("Qwen3ForCausalLM", has_layer_types=True),
+    "qwen2_moe": _Target("Qwen2MoeForCausalLM", _QWEN_MOE_SPELLINGS, has_layer_types=True),
+    "qwen3_moe": _Target("Qwen3MoeForCausalLM", _QWEN_MOE_SPELLINGS),
+    "gemma": _Target("GemmaForCausalLM"),
+    "gemma2": _Target("Gemma2ForCausalLM", has_layer_types=True, heads_divide_hidden=True),
+    "gemma3_text": _Target("Gemma3ForCausalLM", has_layer_types=True, heads_divide_hidden=True),
+    "starcoder2": _Target("Starcoder2ForCausalLM", ("norm_epsilon", "residual_dropout")),
+    "nemotron": _Target("NemotronForCausalLM", ()),
+    "phi3": _Target("Phi3ForCausalLM", ("rms_norm_eps", "resid_pdrop")),
+    "bert": _Target("BertForPreTraining", _BERT_SPELLINGS, heads_divide_hidden=True),
+    "t5": _Target("T5ForConditionalGeneration", _T5_SPELLINGS),
+    "mt5": _Target("MT5ForConditionalGeneration", _T5_SPELLINGS),
+}
+_EMBEDDING_DROPOUT = {"resid_pdrop": "embd_pdrop", "residual_dropout": "embedding_dropout"}
+_ACTIVATION_NAMES = {"gelu_tanh": "gelu_pytorch_tanh"}
+
+# Model fields that no weight's shape depends on, but for a row or two of token types.
+_SUBSTITUTABLE = {
+    *("activation", "norm_eps", "zero_centered_norm", "scaled_embeddings", "init_std"),
+    *("rope_theta", "rope_theta_in_window", "rope_fraction", "rope_scaling"),
+    *("sliding_window", "full_attention_every", "attention_scale", "attention_softcap"),
+    *("logit_softcap", "normalize_top_k", "dropout", "attention_dropout", "token_types"),
+}
+
+# Megatron's T5 has learned positions, LayerNorm and biases, which transformers' T5 lacks.
+# Blenderbot has the same layers.
+_BLENDERBOT_BLOCK: dict[str, Any] = {
+    **MODEL_TYPES["gpt2"].block,
+    **dict.fromkeys(("gated", "qk_norm", "zero_centered_norm", "sentence_head"), False),
+    **dict.fromkeys(("sliding_window", "attention_scale", "attention_softcap", "logit_softcap")),
+    "norm_placement": "before",
+    "norm_eps": 1e-5,
+    "token_types": 0,
+}
+
+
+class _Export(NamedTuple):
+    config: dict[str, Any]
+    needs: list[str]  # changes to the model's weights, without which this type cannot build it
+    substitutions: list[str]
+
+
+class ModelSupport(NamedTuple):
+    substitutions: tuple[str, ...] = ()  # differences that keep the shape of every weight
+    obstacles: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def config_text(model: Model) -> str:
+    """Return the model's config.json, or refuse a model that transformers cannot build."""
+    if obstacles := model_support(model).obstacles:
+        raise InputError(f"{obstacles[0]}.")
+    return json.dumps(_nearest(model).config, indent=2, sort_keys=True) + "\n"
+
+
+def model_support(model: Model) -> ModelSupport:
+    """Return how the nearest model of transformers differs from this one."""
+    config, needs, substitutions = _nearest(model)
+    if needs:
+        nearest = f"the nearest, {config['model_type']}, needs {', '.join(needs)}"
+        return ModelSupport((), (f"transformers has no model with these weights; {nearest}",))
+    warning = "transformers soft-caps attention scores only with eager or flash attention."
+    return ModelSupport(tuple(substitutions), (), (warning,) if model.attention_softcap else ())
+
+
+@functools.lru_cache(maxsize=16)  # every candidate of a plan asks
+def _nearest(model: Model) -> _Export:
+    exports = [_export(model, name) for name in _TARGETS if _is_same_kind(model, name)]
+    if model.decoder_layers:
+        exports.append(_blenderbot(model))
+    return min(exports, key=lambda export: (len(export.needs), len(export.substitutions)))
+
+
+def _is_same_kind(model: Model, type_name: str) -> bool:
+    _, block, keys, _ = MODEL_TYPES[type_name]
+    return (
+        block.get("architecture", "decoder") == model.architecture
+        and ("num_local_experts" in keys) == bool(model.experts)
+        and (model.shared_expert_ffn > 0 or "shared_expert_intermediate_size" not in keys)
+        and type_name != ("mt5" if model.tied else "t5")  # they differ in scaling tied outputs
+    )
+
+
+def _export(model: Model, type_name: str) -> _Export:
+    config = _config(model, type_name)
+    needs, substitutions = _differences(model, model_of(config))
+    if _TARGETS[type_name].heads_divide_hidden and model.hidden % model.heads:
+        needs.append("heads that divide model.hidden")
+    if type_name == "bert" and not model.tied:  # untied, it keeps a second, unused output bias
+        needs.append("model.tied=true")
+    if model.decoder_layers:
+        substitutions.append(f"T5's own initial weights for model.init_std={model.init_std:g}")
+    if type_name == "mt5":
+        substitutions.append("an output layer tied to the embeddings, as transformers 5 builds it")
+    return _Export(config, needs, substitutions)
+
+
+def _config(model: Model, type_name: str) -> dict[str, Any]:
+    target, model_type = _TARGETS[type_name], MODEL_TYPES[type_name]
+    config: dict[str, Any] = {}
+    for key, value in _values(model).items():
+        if key in model_type.defaults:
+            spellings = [name for name in SPELLINGS.get(key, ()) if name in target.spellings]
+            config.setdefault(spellings[0] if spellings else key, value)
+    if "activation" in model_type.block:
+        del config["hidden_act"]
+    if "moe_intermediate_size" in config:
+        config["intermediate_size"] = model.ffn
+    if model.experts and (model.hidden % 8 or model.active_ffn % 8):
+        config["experts_implementation"] = "eager"  # grouped GEMMs need rows of 16 bytes
+    config |= {alias: config[key] for key, alias in _EMBEDDING_DROPOUT.items() if key in config}
+    if target.has_layer_types:
+        config["layer_types"] = _layer_types(model)
+        config["sliding_window"] = model.sliding_window or model.max_positions  # never null
+    # Phi-3 takes LongRoPE alone, and a Model does not hold LongRoPE's factors.
+    scaling = model.rope_scaling if "rope_theta" in config and type_name != "phi3" else None
+    if scaling and scaling.kind != "longrope":
+        config["rope_scaling"] = _rope_scaling(scaling, model.max_positions)
+    is_masked_lm = type_name == "bert" and not model.sentence_head
+    architecture = "BertForMaskedLM" if is_masked_lm else target.architecture
+    return {**config, **_token_ids(model), "model_type": type_name, "architectures": [architecture]}
+
+
+def _values(model: Model) -> dict[str, Any]:
+    """Return a value for every key of every type, in the reader's spelling."""
+    activation = _ACTIVATION_NAMES.get(model.activation, model.activation)
+    gated = "gated-gelu" if model.activation.startswith("gelu") else f"gated-{activation}"
+    scale = model.attention_scale or model.head_dim**-0.5
+    return {
+        **{key: value_at(model, field) for key, field in PLAIN_FIELDS.items()},
+        "intermediate_size": model.active_ffn,
+        "moe_intermediate_size": model.active_ffn,
+        "attention_dropout": model.score_dropout,
+        "rope_local_base_freq": model.rope_theta_in_window or model.rope_theta,
+        "type_vocab_size": max(model.token_types, 1),  # BERT always looks up type 0
+        "hidden_act": activation,
+        "feed_forward_proj": gated if model.gated else activation,
+        "attention_bias": model.attention_out_bias,
+        "use_bias": model.ffn_bias,
+        "multi_query": model.kv_heads < model.heads,
+        "scale_attn_weights": scale != 1,
+        "query_pre_attn_scalar": max(round(scale**-2), 1),
+        "sliding_window": model.sliding_window,
+        "use_sliding_window": model.sliding_window is not None,
+    }
+
+
+def _layer_types(model: Model) -> list[str]:
+    period = (model.full_attention_every or model.layers + 1) if model.sliding_window else 1
+    numbers = range(1, model.layers + 1)
+    return ["sliding_attention" if number % period else "full_attention" for number in numbers]
+
+
+def _rope_scaling(scaling: RopeScaling, max_positions: int) -> dict[str, Any]:
+    keys: dict[str, Any] = {"rope_type": scaling.kind, "factor": scaling.factor}
+    if scaling.kind == "llama3":
+        keys |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    if scaling.kind in ("llama3", "yarn"):
+        keys["original_max_position_embeddings"] = scaling.original_positions or max_positions
+    if scaling.kind == "yarn":
+        keys |= {name: x for name, x in stored_fields(scaling).items() if name in YARN_FIELDS}
+    return keys
+
+
+def _token_ids(model: Model) -> dict[str, int | None]:
+    """These belong to a tokenizer, and a type's defaults may lie outside the vocabulary."""
+    ids: dict[str, int | None] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    if model.decoder_layers:  # labels are shifted into the decoder's input with these
+        ids |= {"pad_token_id": 0, "decoder_start_token_id": 0}
+    return ids
+
+
+def _blenderbot(model: Model) -> _Export:
+    stacks = {"encoder": model.layers, "decoder": model.decoder_layers}
+    config = {
+        **{f"{stack}_layers": layers for stack, layers in stacks.items()},
+        **{f"{stack}_attention_heads": model.heads for stack in stacks},
+        **{f"{stack}_ffn_dim": model.ffn for stack in stacks},
+        **_token_ids(model),
+        "model_type": "blenderbot",
+        "architectures": ["BlenderbotForConditionalGeneration"],
+        "d_model": model.hidden,
+        "vocab_size": model.vocab,
+        "max_position_embeddings": model.max_positions,
+        "tie_word_embeddings": True,
+        "activation_function": _values(model)["hidden_act"],
+        "scale_embedding": model.scaled_embeddings,
+        "dropout": model.dropout,
+        "attention_dropout": model.score_dropout,
+        "init_std": model.init_std,
+        "forced_eos_token_id": None,
+    }
+    head_dim = model.head_dim if model.hidden % model.heads else model.hidden // model.heads
+    shape = {"kv_heads": model.heads, "head_dim": head_dim, "tied": True}
+    built = Model(**{**vars(model), **_BLENDERBOT_BLOCK, **shape})
+    needs, substitutions = _differences(model, built)
+    if model.hidden % model.heads:
+        needs.append("heads that divide model.hidden")
+    substitutions += ["a position table of the decoder's own", "a closing norm on each stack"]
+    substitutions += ["an output layer without a bias"] * model.output_bias
+    return _Export(config, needs, substitutions)
+
+
+def _differences(model: Model, built: Model) -> tuple[list[str], list[str]]:
+    """Those that change weights, and those that do not."""
+    wanted, got = _in_effect(model), _in_effect(built)
+    needs, substitutions = [], []
+    for field, value in got.items():
+        if field not in wanted or _are_equal(wanted[field], value):
+            continue
+        change = f"model.{field}={_spelled(value)}"
+        if field in _SUBSTITUTABLE:
+            substitutions.append(f"{change} for {_spelled(wanted[field])}")
+        else:
+            needs.append(change)
+    return needs, substitutions
+
+
+def _in_effect(model: Model) -> dict[str, Any]:
+    """The fields that bear on this model, each with what its None stands for."""
+    kinds = _layer_types(model)
+    window = model.sliding_window if "sliding_attention" in kinds else None
+    fields = {name: getattr(model, name) for name in field_types(Model)} | {
+        "ffn": model.active_ffn,
+        "attention_dropout": model.score_dropout,
+        "attention_scale": model.attention_scale or model.head_dim**-0.5,
+        "rope_theta_in_window": model.rope_theta_in_window or model.rope_theta,
+        "sliding_window": window,
+        "full_attention_every": model.full_attention_every if len(set(kinds)) > 1 else None,
+    }
+    if model.rope_scaling:
+        fields["rope_scaling"] = _rope_scaling(model.rope_scaling, model.max_positions)
+    idle = {
+        ("name", "family", "padded_vocab", "expert_ffn"): True,
+        ("rope_theta", "rope_fraction", "rope_scaling"): model.position != "rope",
+        ("rope_theta_in_window",): model.position != "rope" or not window,
+        ("relative_buckets", "relative_max_distance"): model.position != "relative",
+        ("normalize_top_k",): not model.experts,
+        ("shared_expert_gate",): not model.shared_expert_ffn,
+    }
+    unused = {name for names, is_idle in idle.items() if is_idle for name in names}
+    return {name: value for name, value in fields.items() if name not in unused}
+
+
+def _are_equal(first: object, second: object) -> bool:
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-6)  # as near as fp32 tells apart
+    return first == second
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, dict):
+        return f"{value['rope_type']} by {value['factor']:g}"
+    return f"{value:g}" if isinstance(value, float) else shown(value)

@@ -1,0 +1,1 @@
+"""Megatron described once: its settings, its releases, and what each can express."""

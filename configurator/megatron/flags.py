@@ -1,0 +1,41 @@
+"""Megatron's settings as Megatron-LM's flags."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from configurator.megatron.releases import at_least
+from configurator.megatron.setting import Config, FlagValues, Setting
+from configurator.megatron.settings import LAYOUT, megatron_config
+from configurator.recipes.schema import Recipe
+
+# How the names end of the settings that the search and the estimate take from `extra_args`.
+_FOLLOWED_SETTINGS = (
+    *("parallel_size", "micro_batch_size", "stages_per_pipeline_rank", "sequence_parallel"),
+    *("recompute_granularity", "recompute_method", "recompute_num_layers"),
+    # As flags, and not as Bridge's keys.
+    *("__transformer_impl", "__attention_backend", "__cross_entropy_loss_fusion"),
+)
+
+
+def estimate_follows(flag_or_key: str) -> bool:
+    return flag_or_key.replace("-", "_").endswith(_FOLLOWED_SETTINGS)
+
+
+def spelled(settings: Iterable[Setting], config: Config, release: str) -> FlagValues:
+    """Return the flags of these settings that the release has, also those that are left out."""
+    flags: dict[str, Any] = {}
+    for setting in settings:
+        value = config[setting.field]
+        if not at_least(release, setting.since):
+            continue
+        if setting.codec:
+            flags |= setting.codec(value, config, release)
+        elif setting.off_flag:
+            flags[setting.off_flag] = value is False
+        elif setting.flag_name:
+            flags[setting.flag_name] = value
+    return flags
+
+
+def layout_flags(recipe: Recipe) -> FlagValues:
+    return spelled(LAYOUT, megatron_config(recipe), recipe.launch.megatron)

@@ -1,0 +1,81 @@
+"""A change of layout as a change of a script's own flags."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from configurator.engines.environment import CONNECTIONS
+from configurator.errors import InputError
+from configurator.layouts.splits import ChunkLayers
+from configurator.megatron.flags import spelled
+from configurator.megatron.pairs import layout_string, recompute_config, zero_config
+from configurator.megatron.releases import OLDEST
+from configurator.megatron.setting import Config
+from configurator.megatron.settings import SETTINGS
+from configurator.review.flags import Edits, Values
+from configurator.review.layout import (
+    AXIS_FLAGS,
+    CHUNKS_A_RANK,
+    LAYERS_A_CHUNK,
+    LAYOUT_STRING,
+    SPLIT_FLAGS,
+    UNEVEN,
+)
+
+_OF_FSDP = ("--use-megatron-fsdp", "--use-torch-fsdp2", "--data-parallel-sharding-strategy")
+_OF_SHARDING = ("--use-distributed-optimizer", "--overlap-param-gather", "--fp8-param-gather")
+
+
+def _as_edits(config: Config) -> Edits:
+    flags = spelled(map(SETTINGS.__getitem__, config), config, OLDEST)
+    return {flag: () if x is True else (str(x),) if x else None for flag, x in flags.items()}
+
+
+def _split(given: Mapping[str, Values], chunks: ChunkLayers | None) -> Edits:
+    edits: dict[str, Values | None] = dict.fromkeys(SPLIT_FLAGS)
+    sizes = {size for rank in chunks or () for size in rank}
+    if chunks and len(sizes) > 1:
+        edits[LAYOUT_STRING] = (layout_string(chunks),)
+    elif chunks and len(chunks[0]) > 1 and LAYERS_A_CHUNK in given:
+        edits[LAYERS_A_CHUNK] = (str(sizes.pop()),)
+    elif chunks and len(chunks[0]) > 1:
+        edits[CHUNKS_A_RANK] = (str(len(chunks[0])),)
+    return edits
+
+
+def _zero(given: Mapping[str, Values], zero: int) -> Edits:
+    edits: dict[str, Values | None] = dict.fromkeys(_OF_FSDP)
+    edits |= {"--use-distributed-optimizer": ()} if zero else dict.fromkeys(_OF_SHARDING)
+    if zero > 1:
+        edits |= {**_as_edits(zero_config(zero)), CONNECTIONS: None}
+    elif any(flag in given for flag in _OF_FSDP[:2]):
+        edits["--ckpt-format"] = None
+    return edits
+
+
+def _recompute(mode: str, layers: int | None) -> Edits:
+    edits = {"--recompute-activations": None, **_as_edits(recompute_config(mode, layers))}
+    return edits if mode == "selective" else {**edits, "--recompute-modules": None}
+
+
+def layout_edits(given: Mapping[str, Values], changes: Mapping[str, Any]) -> Edits:
+    """`changes` has fields of a `Layout`. Flags that cannot stay beside them go too."""
+    if changes.get("offload", "none") != "none":
+        raise InputError(f"offload={changes['offload']} is not for a Megatron-LM script.")
+    edits: dict[str, Values | None] = {}
+    if "chunk_layers" in changes or changes.get("pp") == 1:
+        edits |= _split(given, changes.get("chunk_layers"))
+    elif "pp" in changes and given.get(AXIS_FLAGS["pp"]) != (str(changes["pp"]),):
+        edits |= dict.fromkeys((LAYOUT_STRING, *UNEVEN))
+    if "vpp" in changes and "chunk_layers" not in changes:
+        vpp = (str(changes["vpp"]),) if changes["vpp"] > 1 else None
+        edits |= {LAYERS_A_CHUNK: None, LAYOUT_STRING: None, CHUNKS_A_RANK: vpp}
+    edits |= {flag: (str(changes[axis]),) for axis, flag in AXIS_FLAGS.items() if axis in changes}
+    if "sequence_parallel" in changes:
+        edits["--sequence-parallel"] = () if changes["sequence_parallel"] else None
+    if changes.get("tp") == 1 or not changes.get("sequence_parallel", True):
+        edits["--tp-comm-overlap"] = None
+    if "zero" in changes:
+        edits |= _zero(given, changes["zero"])
+    if "recompute" in changes:
+        edits |= _recompute(changes["recompute"], changes.get("recompute_layers"))
+    return edits

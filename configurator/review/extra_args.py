@@ -1,0 +1,237 @@
+"""A recipe's `extra_args`, judged by reading its command back as any script is read."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from configurator.engines import engine_for, megatron_lm, rules_for
+from configurator.engines.command import Under
+from configurator.errors import ConfiguratorError
+from configurator.layouts.columns import SELECTIVE
+from configurator.layouts.rules import Rule
+from configurator.layouts.software import Software, planned_software
+from configurator.layouts.space import Pins
+from configurator.megatron.known_flags import dest_of
+from configurator.recipes.kernels import kernels_of
+from configurator.recipes.schema import Layout, Recipe
+from configurator.review.flag_rules import GROUP_SIZE, Given, flag_rules
+from configurator.review.flags import Flags, Problem, grouped
+from configurator.review.imported import Imported, Script, import_job
+from configurator.review.layout import AXIS_FLAGS, CHUNKS_A_RANK, SPLIT_FLAGS
+from configurator.review.start_rules import software_of
+from configurator.review.unmodelled import Unmodelled
+from configurator.shell.launch_line import Launched, Unresolved
+
+# The overrides of Bridge that bear on the layout. Their values mean what those of the flags mean.
+_BRIDGE_FIELDS = {
+    "virtual_pipeline_model_parallel_size": CHUNKS_A_RANK,
+    "microbatch_group_size_per_vp_stage": GROUP_SIZE,
+    **{
+        dest_of(flag): flag
+        for flag in (
+            *AXIS_FLAGS.values(),
+            *("--global-batch-size", "--rampup-batch-size", "--decrease-batch-size-if-needed"),
+            *("--num-layers", "--num-attention-heads", "--seq-length", "--sequence-parallel"),
+            *("--recompute-granularity", "--recompute-method", "--recompute-num-layers"),
+            *("--overlap-moe-expert-parallel-comm", "--defer-embedding-wgrad-compute"),
+            *("--distribute-saved-activations", "--hierarchical-context-parallel-sizes"),
+        )
+    },
+}
+_OVERRIDE = re.compile(r"\+*(?:model|train|dataset|comm_overlap)\.(\w+)=\[?([\w, ]+)\]?")
+_COSTED_TRAINING = ("seq", "decoder_seq", "gbs", "precision", "grad_precision")
+_FOLLOWS_TP = Rule(
+    "--sequence-parallel",
+    ("tp", "sequence_parallel"),
+    lambda r, x: (x.tp == 1) | (x.sequence_parallel == 1),
+    "--sequence-parallel contradicts sequence_parallel=false",
+)
+_WITHOUT_GROUPED_GEMM = Rule(
+    "--no-moe-grouped-gemm",
+    ("recompute",),
+    lambda r, x: (x.recompute != SELECTIVE) | (not kernels_of(r).grouped_gemm),
+    "--no-moe-grouped-gemm contradicts recompute=selective, which recomputes moe_act",
+)
+
+
+class ReadBack(NamedTuple):
+    job: Imported | None  # None if the flags describe none that can be predicted
+    flag_problems: tuple[Problem, ...]
+
+    @property
+    def problems(self) -> list[str]:
+        of_layout = self.job.layout_problems if self.job else ()
+        return [*of_layout, *(problem.text for problem in self.flag_problems)]
+
+
+def extra_flags(recipe: Recipe) -> list[str]:
+    """Return `extra_args` as Megatron-LM's flags. Bridge's overrides are translated or dropped."""
+    if recipe.launch.engine != "bridge":
+        return list(recipe.launch.extra_args)
+    matches = filter(None, map(_OVERRIDE.fullmatch, recipe.launch.extra_args))
+    values = {match[1]: match[2].lower() for match in matches}  # the last one wins
+    words = []
+    for name, value in values.items():
+        if name in _BRIDGE_FIELDS and value not in ("false", "null"):
+            words.append(_BRIDGE_FIELDS[name])
+            if value != "true":
+                words += value.replace(",", " ").split()
+    return words
+
+
+def _given(recipe: Recipe) -> Given:
+    return grouped(extra_flags(recipe), recipe.launch.megatron)[0]
+
+
+def _import_with(recipe: Recipe, words: Sequence[str]) -> Imported:
+    launch = replace(recipe.launch, engine="megatron-lm", extra_args=tuple(words))
+    recipe = replace(recipe, launch=launch)
+    command = megatron_lm.command(recipe)
+    entry = command.entry_point
+    launched = Launched(
+        kind="script",
+        entry_point=entry.name if isinstance(entry, Under) else entry,
+        words=tuple(
+            Unresolved(f"${x.variable}/{x.name}", (x.variable,)) if isinstance(x, Under) else x
+            for x in command.arguments
+        ),
+        env=command.env,
+    )
+    return import_job(
+        Script(
+            recipe.model.name,
+            launched,
+            recipe.cluster,
+            release=launch.megatron,
+            is_ours=True,
+            stored=recipe,
+        )
+    )
+
+
+def with_stored_recipe(job: Imported, stored: Recipe) -> Imported:
+    """Give the job of a launch file the recipe that it was made from, which says more than flags.
+
+    Where `extra_args` change the model or the batch, `overridden` keeps what the flags say.
+    """
+
+    def costed(recipe: Recipe) -> list[Any]:
+        return [recipe.model, *(getattr(recipe.training, name) for name in _COSTED_TRAINING)]
+
+    read = job.recipe
+    differs = stored.launch.extra_args and costed(read) != costed(_import_with(stored, ()).recipe)
+    recipe = replace(stored, cluster=read.cluster, layout=read.layout)
+    return replace(
+        job, recipe=recipe, overridden=read if differs else None, recipe_notes=(), held={}
+    )
+
+
+def _read(recipe: Recipe) -> ReadBack:
+    try:
+        job = _import_with(recipe, extra_flags(recipe))
+    except ConfiguratorError as error:
+        lines = (line.strip().removesuffix(".") for line in str(error).splitlines())
+        texts = (f"the job {x}" if isinstance(error, Unmodelled) else x for x in lines)
+        return ReadBack(None, tuple(map(Problem, texts)))
+    if recipe.launch.engine == "bridge":  # it has its own defaults, and completes many settings
+        return ReadBack(job, tuple(x for x in job.flag_problems if x.is_of_layout))
+    return ReadBack(job, job.flag_problems)
+
+
+def read_back(recipe: Recipe) -> ReadBack | None:
+    """Read the recipe's command as `check` would. None if it has no flags of the user's."""
+    if not extra_flags(recipe) or engine_for(recipe).support(recipe).obstacles:
+        return None
+    read = _read(recipe)
+    return read._replace(job=read.job and with_stored_recipe(read.job, recipe))
+
+
+def software_with(recipe: Recipe) -> Software:
+    """Return the planned software, with the kernels that `extra_args` choose."""
+    planned = planned_software(recipe)
+    chosen = software_of(Flags(_given(recipe), {}, recipe.launch.megatron), recipe)
+    tp_overlap = planned.tp_overlap and chosen.stack == planned.stack
+    return chosen._replace(tp_overlap=tp_overlap, dp_overlap=planned.dp_overlap)
+
+
+class Terms(NamedTuple):
+    """What `extra_args` ask of a search."""
+
+    pins: Pins
+    rules: tuple[Rule, ...]
+    flag_problems: tuple[Problem, ...] = ()  # those that no layout avoids
+    overridden: Recipe | None = None  # the job, where they change its model or its batch
+
+
+def search_terms(recipe: Recipe) -> Terms | None:
+    """Return the pins and rules that `extra_args` bring, or None if there are none to judge.
+
+    The command is read back at each ZeRO stage, since each emits other flags.
+    """
+    given, plain = _given(recipe), Layout(dp=recipe.cluster.gpus)
+    first = read_back(replace(recipe, layout=plain))
+    if first is None:
+        return None
+    if first.job is None:
+        return _refused(first.flag_problems)
+    pins = dict(_pins(given, first.job.recipe.layout))
+    pinned = replace(plain, **{axis: values[0] for axis, values in pins.items()})
+    problems, faithful = {}, []
+    for zero in range(4):
+        read = _read(replace(recipe, layout=replace(pinned, zero=zero)))
+        problems[zero] = [x for x in read.flag_problems if not x.is_of_layout]
+        if not problems[zero] and read.job and read.job.recipe.layout.zero == zero:
+            faithful.append(zero)
+    if all(problems.values()):
+        return _refused(min((problems[1], *problems.values()), key=len))
+    if faithful:
+        pins["zero"] = tuple(zero for zero in faithful if zero < 2) or tuple(faithful)
+    rules = [each.rule for each in flag_rules(given, recipe.launch.megatron)]
+    rules += [_not_at_zero(zero, found) for zero, found in problems.items() if found]
+    rules += [rule for rule in (_FOLLOWS_TP, _WITHOUT_GROUPED_GEMM) if rule.name in given]
+    if other := first.job.overridden:
+        if "--padded-vocab-size" not in given:  # then it follows tp, unless the recipe has one
+            other = replace(other, model=replace(other.model, padded_vocab=None))
+        rules = [_applied_to(other, rule) for rule in (*rules, *rules_for(other))]
+    named = tuple(rule._replace(reason=f"with extra_args, {rule.reason}") for rule in rules)
+    return Terms(pins, named, overridden=other)
+
+
+def _pins(given: Given, read: Layout) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """Yield the axes that the flags decide, whatever a layout says."""
+    for axis, flag in AXIS_FLAGS.items():
+        if flag in given:
+            yield axis, (getattr(read, axis),)
+    if CHUNKS_A_RANK in given:
+        yield "vpp", (read.vpp,)
+    elif given.keys() & SPLIT_FLAGS:  # these cannot stand beside our flag for the interleaving
+        yield "vpp", (1,)
+    if given.keys() & {"--recompute-method", "--recompute-num-layers"}:
+        yield "recompute", ("selective" if read.recompute == "selective" else "full",)
+        yield "recompute_layers", (read.recompute_layers,)
+    elif given.keys() & {"--recompute-granularity", "--recompute-activations"}:
+        yield "recompute", (read.recompute,)
+
+
+def _as_reason(problems: Sequence[Problem]) -> str:
+    return "; ".join(x.text for x in problems).replace("{", "{{").replace("}", "}}")
+
+
+def _refused(problems: Sequence[Problem]) -> Terms:
+    rule = Rule(
+        "extra_args", ("tp",), lambda r, x: False, f"with extra_args, {_as_reason(problems)}"
+    )
+    return Terms({}, (rule,), tuple(problems))
+
+
+def _not_at_zero(zero: int, problems: Sequence[Problem]) -> Rule:
+    reason = f"at zero={zero}, {_as_reason(problems)}"
+    return Rule(f"extra_args at zero={zero}", ("zero",), lambda r, x: x.zero != zero, reason)
+
+
+def _applied_to(other: Recipe, rule: Rule) -> Rule:
+    """Return the rule with the model and the batch of `other` in place of the searched ones."""
+    fields = r"(?<!\{)\{(?:model|training)\.\w+\}"
+    reason = re.sub(fields, lambda match: match[0].format(**vars(other)), rule.reason)
+    return Rule(f"extra_args: {rule.name}", rule.axes, lambda r, x: rule.holds(other, x), reason)

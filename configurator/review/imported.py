@@ -1,0 +1,304 @@
+"""Someone's own Megatron-LM job as a recipe, with all that is wrong with it."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import PurePosixPath
+from typing import Any
+
+from configurator.engines import rules_for
+from configurator.errors import InputError, shown
+from configurator.fields import from_mapping, merged, patched
+from configurator.layouts.columns import Layouts
+from configurator.layouts.rules import broken_rules
+from configurator.layouts.software import Software
+from configurator.megatron.releases import ENTRY_SCRIPTS, at_least
+from configurator.recipes.kernels import kernels_of
+from configurator.recipes.schema import Cluster, Launch, Model, Recipe, Training
+from configurator.review import megatron_bugs, passthrough
+from configurator.review.edits import layout_edits
+from configurator.review.flag_rules import GROUP_SIZE, SCHEDULE, scheduled_batches
+from configurator.review.flags import (
+    BrokenJob,
+    Edits,
+    Flags,
+    Problem,
+    Values,
+    edited,
+    grouped,
+    how_to_give,
+)
+from configurator.review.kernels import with_kernels
+from configurator.review.layout import AXIS_FLAGS, degree, read_layout
+from configurator.review.logged_flags import logged_flags
+from configurator.review.model import architecture_of, model_values
+from configurator.review.script_release import assumed_release, moved_script
+from configurator.review.start_rules import check_start, software_of
+from configurator.review.training import training_values
+from configurator.review.unmodelled import refuse_unmodelled
+from configurator.secrets import may_hold_secret
+from configurator.shell.launch_line import Launched, Unresolved, text_of
+
+_FAMILIES = {"decoder": "gpt3", "encoder": "bert", "encoder_decoder": "t5"}
+_STOCK_SCRIPTS = tuple(ENTRY_SCRIPTS.values())
+_FLAGS_OF_KEYS = {**AXIS_FLAGS, "gbs": "--global-batch-size", "seq": "--seq-length"}
+MAX_LINES_SHOWN = 30
+
+
+@dataclass(frozen=True)
+class Script:
+    """What was launched, where it is to run, and the keys that override it."""
+
+    name: str
+    launched: Launched
+    cluster: Cluster
+    keys: Mapping[str, Any] = field(default_factory=dict)  # nested: model, training and layout
+    unknown: tuple[str, ...] = ()  # what the cluster lacks, with how to give it
+    release: str | None = None  # of Megatron; None: the oldest that takes its flags
+    is_ours: bool = False
+    stored: Recipe | None = None  # the recipe beside a launch file of ours
+
+
+@dataclass(frozen=True)
+class Imported:
+    script: Script
+    recipe: Recipe
+    software: Software
+    halves_gradients: bool  # fp16 gradients, which a recipe cannot ask for
+    written: Mapping[str, Values]  # its flags as they stand, and as keys override them
+    flags: Mapping[str, Values]  # as Megatron would take them today
+    flag_problems: tuple[Problem, ...]
+    layout_problems: tuple[str, ...]
+    held: Mapping[str, str]  # axes that a passed flag depends on, each with that flag
+    notes: tuple[str, ...]
+    check_notes: tuple[str, ...]
+    recipe_notes: tuple[str, ...]
+    unknown_to_recipe: tuple[str, ...]
+    warnings: tuple[str, ...]  # those of the notes that may keep it from starting
+    bug_warnings: tuple[str, ...]  # about Megatron's own bugs, which our launch files avoid
+    overridden: Recipe | None = None  # what a stored `recipe` becomes through its extra_args
+
+    @property
+    def as_launched(self) -> "Imported":
+        return replace(self, recipe=self.overridden or self.recipe)
+
+    @property
+    def problems(self) -> list[str]:
+        return [*self.layout_problems, *(problem.text for problem in self.flag_problems)]
+
+
+def unknown_values(lines: Iterable[str]) -> InputError:
+    unique = list(dict.fromkeys(lines))
+    listed = unique[:MAX_LINES_SHOWN]
+    if more := len(unique) - len(listed):
+        listed.append(f"and {more} more")
+    head = "some values cannot be known without running it. Add them to the command:"
+    return InputError("\n  ".join([head, *listed]))
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, x in values.items():
+        flat |= _flat(x, f"{prefix}{name}.") if isinstance(x, Mapping) else {prefix + name: x}
+    return flat
+
+
+def _built(cls: Any, values: Mapping[str, Any], path: str) -> Any:
+    """Build a section of the recipe. Fields that no flag sets keep their defaults."""
+    defaults = {}
+    for each in dataclasses.fields(cls):
+        if each.default is not dataclasses.MISSING:
+            defaults[each.name] = each.default
+    return from_mapping(cls, merged(defaults, values), path)
+
+
+def _flags_of(script: Script, edits: Edits) -> tuple[Flags, dict[str, str]]:
+    launched = script.launched
+    release, assumption = (script.release, None) if script.release else assumed_release(launched)
+    given, stray = grouped(launched.words, release)
+    given = logged_flags(launched.logged, release) if launched.kind == "log" else given
+    keys = {name: x for name, x in script.keys.items() if name != "layout"}
+    # Edits of flags that it has come first, since they may fix a spelling.
+    flags = Flags(edited(given, {x: edits[x] for x in edits if x in given}), _flat(keys), release)
+    if assumption:
+        flags.notes.append(assumption)
+    is_stock = _script_name(launched) in ("", *_STOCK_SCRIPTS)
+    extra = script.stored.launch.extra_args if script.stored else ()
+    refuse_unmodelled(flags, _telling_name(script))
+    flags.fix_spelling(is_stock=is_stock, extra={word.partition("=")[0] for word in extra})
+    passthrough.drop_secrets(flags)
+    _take_last_batch(flags)
+    all_edits = {**layout_edits(flags.given, script.keys.get("layout", {})), **edits}
+    flags.given = edited(flags.given, {x: v for x, v in all_edits.items() if x.startswith("--")})
+    env = {x: v and text_of(v[0]) for x, v in all_edits.items() if not x.startswith("--")}
+    for word in stray:
+        if isinstance(word, Unresolved):
+            flags.unknown.append(f"flags may be in {how_to_give(word)}")
+        elif is_stock or word not in extra:  # a user's own script may take such words
+            hidden = "a word" if may_hold_secret(word) else shown(word)
+            flags.problems.append(Problem(f"{hidden} is neither a flag nor the value of one"))
+    flags.unknown += script.unknown
+    return flags, edited(launched.env, env)
+
+
+def _take_last_batch(flags: Flags) -> None:
+    """Read a schedule of batch sizes as its last one, which Megatron calls the global batch."""
+    if SCHEDULE not in flags or flags.is_faulty(SCHEDULE):
+        return
+    gbs, text, batches = (
+        _FLAGS_OF_KEYS["gbs"],
+        flags.value(SCHEDULE),
+        scheduled_batches(flags.given),
+    )
+    for other in (gbs, "--decrease-batch-size-if-needed"):
+        flags.require(other not in flags, f"{SCHEDULE} cannot go with {other}")
+    if batches:
+        flags.meant |= {gbs} - flags.given.keys()
+        flags.given[gbs] = (str(batches[-1]),)
+        flags.notes.append(f"The figures are for the last batch of the schedule, {batches[-1]}.")
+        flags.recipe_notes.append(f"Left out: {SCHEDULE}. A recipe counts steps of one batch size.")
+    elif text:
+        flags.require(False, f"{SCHEDULE} takes tokens:batch pairs from 0 on, as in '0:64 2B:128'")
+
+
+def _script_name(launched: Launched) -> str:
+    name = PurePosixPath(text_of(launched.entry_point or "").strip("\"'")).name
+    return name if name.endswith(".py") or isinstance(launched.entry_point, str) else ""
+
+
+def _telling_name(script: Script) -> str:
+    """Return the entry script's name, as a sign of what is trained, or a stored recipe's."""
+    if script.stored and script.stored.launch.entrypoint:
+        return ENTRY_SCRIPTS[script.stored.model.architecture]
+    return _script_name(script.launched)
+
+
+def _checkout_of(entry: str) -> str:
+    """Return the checkout that holds a stock entry script."""
+    return str(PurePosixPath(entry.removesuffix(moved_script(entry) or PurePosixPath(entry).name)))
+
+
+def _launch(flags: Flags, launched: Launched, env: Mapping[str, str]) -> Launch:
+    launch = Launch(
+        engine="megatron-lm", megatron=flags.release, env=passthrough.passed_env(flags, env)
+    )
+    entry, is_stock = launched.entry_point, _script_name(launched) in _STOCK_SCRIPTS
+    if isinstance(entry, Unresolved):
+        key = "megatron_path" if is_stock else "entrypoint"
+        flags.leave_out("the script", entry, key)
+    elif entry and not is_stock:
+        flags.notes.append(f"{shown(entry)} is taken to train as Megatron-LM's own script does.")
+        return replace(launch, entrypoint=entry)
+    elif entry and (folder := _checkout_of(entry)) not in (".", "Megatron-LM"):
+        return replace(launch, megatron_path=folder)
+    return launch
+
+
+def _recipe(flags: Flags, script: Script, env: Mapping[str, str]) -> tuple[Recipe, str | None]:
+    architecture = architecture_of(flags, _telling_name(script))
+    model = model_values(flags, architecture, degree(flags, "tp") or 1)
+    layout, no_split = read_layout(
+        flags, model["layers"], script.cluster.gpus, model["experts"] > 0
+    )
+    training = training_values(flags, architecture, layout.mbs * layout.dp, is_ours=script.is_ours)
+    if flags.unknown:
+        raise unknown_values(flags.unknown)
+    longest = max(training["seq"], training.get("decoder_seq", 0))
+    if longest > model["max_positions"]:
+        is_free = at_least(flags.release, "0.21") and model["position"] != "learned"
+        flags.require(
+            is_free or "training.seq" in flags.keys,
+            f"--max-position-embeddings {model['max_positions']} is below the sequence length "
+            f"{longest}",
+        )
+        model["max_positions"] = longest
+    if model.get("top_k", 0) > model.get("experts", 0):
+        text = f"--moe-router-topk {model['top_k']} is above --num-experts {model['experts']}"
+        raise BrokenJob([*flags.problems, Problem(text)])
+    model |= {"name": script.name, "family": _FAMILIES[architecture]}
+    recipe = Recipe(
+        model=_built(Model, merged(model, script.keys.get("model", {})), "model"),
+        training=_built(Training, merged(training, script.keys.get("training", {})), "training"),
+        cluster=script.cluster,
+        layout=layout,
+        launch=_launch(flags, script.launched, env),
+    )
+    if script.is_ours:  # keys that change the layout also change which overlaps it has a use for
+        recipe = with_kernels(flags, recipe, only_fusions=bool(script.keys.get("layout")))
+    # Passing this flag through would not do: with grouped GEMM, we recompute more modules.
+    if flags.switch("--no-moe-grouped-gemm") and kernels_of(recipe).grouped_gemm:
+        recipe = replace(recipe, kernels=replace(recipe.kernels, grouped_gemm=False))
+    return recipe, no_split
+
+
+def _layout_problems(flags: Flags, recipe: Recipe, no_split: str | None) -> list[str]:
+    skipped = {
+        "expert_gpus": not recipe.model.experts,  # it would repeat the rule on the GPUs
+        "interleaving_batch": GROUP_SIZE in flags,  # then a round is not pp micro-batches
+    }
+    rules = [rule for rule in rules_for(recipe) if not skipped.get(rule.name)]
+    layouts = Layouts.of([recipe.layout])
+    # Where all rules hold, `broken_rules` goes on to the split, which `no_split` explains better.
+    only_split_fails = no_split is not None and all(x.check(recipe, layouts)[0] for x in rules)
+    reasons = [] if only_split_fails else broken_rules(recipe, rules)
+    if no_split:
+        reasons.append(no_split)
+
+    def as_flag(match: re.Match[str]) -> str:
+        return f"{_FLAGS_OF_KEYS[match[1]]} "
+
+    named = (re.sub(rf"\b({'|'.join(_FLAGS_OF_KEYS)})=", as_flag, reason) for reason in reasons)
+    return [
+        re.sub(r" x --[a-z-]+-parallel-size 1\b", "", reason).replace(
+            "sequence_parallel=true", "--sequence-parallel"
+        )
+        for reason in named
+    ]
+
+
+def _bug_warnings(
+    flags: Flags, script: Script, recipe: Recipe, ours: Mapping[str, Values]
+) -> Iterator[str]:
+    if not script.is_ours:
+        yield from megatron_bugs.pipeline_warnings(flags, recipe.layout)
+    # A launch file of ours that has the flag unasked is of a release that shipped no fix.
+    asked_for = (*ours, *(script.stored.launch.extra_args if script.stored else ()))
+    if not (script.is_ours and megatron_bugs.RESHARDABLE in asked_for):
+        yield from megatron_bugs.checkpoint_warnings(flags, recipe.layout)
+
+
+def import_job(script: Script, edits: Edits | None = None) -> Imported:
+    """Read a script as a recipe, after making `edits` to it as its author would."""
+    flags, env = _flags_of(script, edits or {})
+    recipe, no_split = _recipe(flags, script, env)
+    check_start(flags, recipe, env)
+    if not script.is_ours:
+        megatron_bugs.check_t5_recompute(flags, recipe)
+    software, ours = software_of(flags, recipe), passthrough.emitted_flags(recipe)
+    passed = passthrough.passed_flags(flags, ours)
+    check_notes = passthrough.tell_differences(flags, ours, passed, software)
+    if flags.left_out:
+        lines = dict.fromkeys(flags.left_out[:MAX_LINES_SHOWN])
+        head = "Left out, since they cannot be known without running the script:"
+        flags.recipe_notes.append("\n  ".join([head, *lines]))
+    launch = patched(recipe.launch, {"extra_args": passthrough.extra_args(passed)}, "launch")
+    return Imported(
+        script=script,
+        recipe=replace(recipe, launch=launch),
+        software=software,
+        halves_gradients=recipe.training.precision == "fp16"
+        and "--accumulate-allreduce-grads-in-fp32" not in flags,
+        written={**flags.retired, **{x: v for x, v in flags.given.items() if x not in flags.meant}},
+        flags=flags.given,
+        # A log shows that its own release of Megatron started.
+        flag_problems=() if script.launched.kind == "log" else tuple(flags.problems),
+        layout_problems=tuple(_layout_problems(flags, recipe, no_split)),
+        held={axis: flag for flag in passed for axis in passthrough.HOLDS.get(flag, ())},
+        notes=(*script.launched.notes, *flags.notes, *flags.warnings),
+        check_notes=tuple(check_notes),
+        recipe_notes=tuple(flags.recipe_notes),
+        unknown_to_recipe=tuple(flags.unknown_to_recipe),
+        warnings=tuple(flags.warnings),
+        bug_warnings=tuple(_bug_warnings(flags, script, recipe, ours)),
+    )

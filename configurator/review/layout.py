@@ -1,0 +1,154 @@
+"""The layout that Megatron's flags ask for, with its rules for splitting a pipeline."""
+
+import math
+from dataclasses import replace
+
+from configurator.errors import shown
+from configurator.fields import checked_as
+from configurator.layouts.rules import data_parallel
+from configurator.layouts.splits import ChunkLayers
+from configurator.megatron import pairs
+from configurator.megatron.settings import LAYOUT
+from configurator.recipes.schema import MAX_LAYERS, Degree, Layout
+from configurator.review.flags import Flags
+from configurator.review.settings import read_config
+
+_FLAG_OF_KEY = {setting.source: str(setting.flag_name) for setting in LAYOUT}
+AXIS_FLAGS = {x: _FLAG_OF_KEY[f"layout.{x}"] for x in ("tp", "pp", "cp", "ep", "etp", "mbs")}
+CHUNKS_A_RANK = "--num-virtual-stages-per-pipeline-rank"
+LAYERS_A_CHUNK = "--num-layers-per-virtual-pipeline-stage"
+LAYOUT_STRING = "--pipeline-model-parallel-layout"
+UNEVEN = ("--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers")
+AS_LAYERS = ("--account-for-embedding-in-pipeline-split", "--account-for-loss-in-pipeline-split")
+SPLIT_FLAGS = (CHUNKS_A_RANK, LAYERS_A_CHUNK, LAYOUT_STRING, *UNEVEN, *AS_LAYERS)
+
+
+class _NoSplit(Exception):
+    """Megatron cannot share the layers out like this."""
+
+
+def degree(flags: Flags, axis: str) -> int | None:
+    number = flags.count(AXIS_FLAGS[axis], f"layout.{axis}")
+    return number and int(checked_as(AXIS_FLAGS[axis], number, Degree))
+
+
+def _from_string(text: str, layers: int, pp: int) -> ChunkLayers:
+    chunks = pairs.chunks_in(text)
+    if chunks is None:
+        raise _NoSplit(f"{LAYOUT_STRING} {shown(text)} must be E, then t and |, then L")
+    if len(chunks) % pp:
+        raise _NoSplit(f"pp={pp} must divide the {len(chunks)} stages of {LAYOUT_STRING}")
+    if sum(chunks) != layers:
+        raise _NoSplit(f"{LAYOUT_STRING} has {sum(chunks)} layers, and the model has {layers}")
+    return tuple(tuple(chunks[rank::pp]) for rank in range(pp))
+
+
+def _uneven_stages(first: int | None, last: int | None, layers: int, pp: int) -> list[int]:
+    ends = [n for n in (first, last) if n]
+    left, middle = layers - sum(ends), pp - len(ends)
+    if left < 0 or middle < 0 or (left > 0) != (middle > 0) or left % max(middle, 1):
+        named = " and ".join(f"{x} {n}" for x, n in zip(UNEVEN, (first, last), strict=True) if n)
+        raise _NoSplit(
+            f"with {named}, the other {left} layers cannot be shared equally by the other "
+            f"{middle} stages"
+        )
+    return [n for n in (first, *[left // max(middle, 1)] * middle, last) if n]
+
+
+def _chunks(flags: Flags, layers: int, pp: int) -> ChunkLayers:
+    vpp, chunk = flags.count(CHUNKS_A_RANK), flags.count(LAYERS_A_CHUNK)
+    text, (first, last) = flags.value(LAYOUT_STRING), map(flags.count, UNEVEN)
+    embedding, loss = map(flags.switch, AS_LAYERS)
+    given = [flag for flag in SPLIT_FLAGS if flag in flags]
+    is_uneven = bool(first or last)
+    if (vpp and chunk) or (text and len(given) > 1) or (is_uneven and (chunk or embedding or loss)):
+        raise _NoSplit(f"{' and '.join(given)} cannot go together")
+    if text:
+        return _from_string(text, layers, pp)
+    if pp > layers + 2:
+        raise _NoSplit("")  # the rule on the pipeline's depth says it
+    slots = layers + embedding + loss
+    if not is_uneven and slots % pp:
+        counted = " (with the embedding or the loss)" * (slots > layers)
+        raise _NoSplit(f"pp={pp} must divide the {slots} layers{counted}")
+    stages = _uneven_stages(first, last, layers, pp) if is_uneven else [slots // pp] * pp
+    for stage in stages:
+        if stage % (chunk or vpp or 1):
+            named = f"{LAYERS_A_CHUNK} {chunk}" if chunk else f"{CHUNKS_A_RANK} {vpp}"
+            raise _NoSplit(f"{named} must divide the {stage} layers of a stage")
+    vpp = stages[0] // chunk if chunk else vpp or 1
+    chunks = [[stage // vpp] * vpp for stage in stages]
+    chunks[0][0] -= embedding
+    chunks[-1][-1] -= loss
+    return tuple(map(tuple, chunks))
+
+
+def _zero(flags: Flags) -> int:
+    zero = pairs.zero_of(read_config(flags, pairs.ZERO_FIELDS))
+    if flags.switch("--use-torch-fsdp2"):
+        flags.notes.append("Torch's FSDP2 is treated as Megatron's own FSDP, zero=3.")
+        return 3
+    return zero
+
+
+def _recompute(flags: Flags, chunks: ChunkLayers) -> tuple[str, int | None]:
+    method, count = flags.value("--recompute-method"), flags.count("--recompute-num-layers")
+    granularity = flags.value("--recompute-granularity")
+    granularity = "selective" if flags.switch("--recompute-activations") else granularity
+    mode, layers = pairs.recompute_of(granularity, method, count)
+    sizes = {size for rank in chunks for size in rank}
+    if mode == "selective":
+        surplus = [x for x in ("--recompute-method", "--recompute-num-layers") if x in flags]
+        text = f"selective recomputation takes no {' or '.join(surplus)}"
+        flags.require(not surplus, text, dict.fromkeys(surplus))
+    if mode != "full":
+        return mode, None
+    flags.require(
+        method and count,
+        "--recompute-granularity full needs --recompute-method and --recompute-num-layers",
+        {
+            "--recompute-method": (method or "uniform",),
+            "--recompute-num-layers": (f"{count or 1}",),
+        },
+    )
+    if method == "uniform" and count and count > 1:
+        flags.require(
+            not any(size % count for size in sizes),
+            f"--recompute-num-layers {count} must divide the layers of each chunk",
+            {"--recompute-num-layers": ("1",)},
+        )
+        flags.notes.append(f"Layers are taken to be recomputed one by one, not {count} at a time.")
+    return mode, layers
+
+
+def gpus_of_one_replica(layout: Layout) -> int:
+    """The layout runs on multiples of this."""
+    return layout.pp * math.lcm(layout.tp * layout.cp, layout.ep * layout.etp)
+
+
+def read_layout(flags: Flags, layers: int, gpus: int, experts: bool) -> tuple[Layout, str | None]:
+    """Return the layout, and why the layers cannot be split as asked if `chunk_layers` is None."""
+    tp, pp, cp, ep = (degree(flags, axis) or 1 for axis in ("tp", "pp", "cp", "ep"))
+    etp, mbs = degree(flags, "etp"), flags.required(AXIS_FLAGS["mbs"], "layout.mbs")
+    chunks: ChunkLayers = ()
+    no_split = None
+    try:
+        chunks = _chunks(flags, min(layers, MAX_LAYERS), pp)
+    except _NoSplit as error:
+        no_split = str(error)
+    recompute, recompute_layers = _recompute(flags, chunks)
+    layout = Layout(
+        tp=tp,
+        pp=pp,
+        vpp=len(chunks[0]) if chunks else 1,
+        cp=cp,
+        ep=ep,
+        etp=(etp or tp) if experts else 1,
+        mbs=mbs,
+        zero=_zero(flags),
+        sequence_parallel=flags.switch("--sequence-parallel") and tp > 1,  # as Megatron has it
+        recompute=recompute,
+        recompute_layers=recompute_layers,
+        chunk_layers=chunks if chunks and pp > 1 else None,
+    )
+    return replace(layout, dp=data_parallel(gpus, layout)), no_split

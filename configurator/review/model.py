@@ -1,0 +1,200 @@
+"""The model that Megatron builds from its flags."""
+
+import re
+from typing import Any
+
+from configurator.megatron import pairs
+from configurator.megatron.releases import at_least, null_tokenizer_extra_ids
+from configurator.megatron.settings import MODEL, NORMALIZATIONS, SETTINGS
+from configurator.recipes.schema import Model
+from configurator.review.flags import BrokenJob, Flags, Problem
+from configurator.review.settings import read_config, read_section
+from configurator.shell.launch_line import text_of
+
+_USUAL_VOCABS = {
+    "GPT2BPETokenizer": 50257,
+    "BertWordPieceLowerCase": 30522,
+    "BertWordPieceCase": 28996,
+    "Llama2Tokenizer": 32000,
+    "Llama3Tokenizer": 128256,
+}
+_VOCABS_BY_NAME = {
+    r"llama[-_]?3": 128256,
+    r"llama[-_]?2|mistral[-_]7b[-_]v0\.[12]|mixtral[-_]8x7b": 32000,
+    r"qwen[-_]?[23]": 151936,
+    r"gpt[-_]?2": 50257,
+    r"gpt[-_]?neox|pythia": 50277,
+}
+_POSITION_FIELDS = [x.field for x in MODEL if x.source is None]
+
+
+def architecture_of(flags: Flags, script_name: str) -> str:
+    if "model.architecture" in flags.keys:
+        return str(flags.keys["model.architecture"])
+    if "gpt" in script_name:
+        return "decoder"
+    if "t5" in script_name or "--decoder-seq-length" in flags:
+        return "encoder_decoder"
+    if "bert" in script_name or "--bert-no-binary-head" in flags:
+        return "encoder"
+    if flags.peek("--tokenizer-type").startswith("Bert"):
+        flags.notes.append("Its tokenizer suggests BERT. If not, give model.architecture=decoder.")
+        return "encoder"
+    return "decoder"
+
+
+def either(flags: Flags, plain: str, of_encoder: str, key: str) -> int:
+    """Megatron has two flags for the depth, and two for the length."""
+    both = plain in flags and of_encoder in flags
+    flags.require(not both, f"{plain} and {of_encoder} exclude each other")
+    flags.taken |= {plain, of_encoder}
+    return flags.required(of_encoder if of_encoder in flags else plain, key)
+
+
+def tokenizer_type(flags: Flags, architecture: str) -> str:
+    if "--tokenizer-type" in flags:
+        return flags.peek("--tokenizer-type")
+    return "GPT2BPETokenizer" if architecture == "decoder" else "BertWordPieceLowerCase"
+
+
+def _tokenizer_vocab(flags: Flags, architecture: str) -> tuple[int | None, str]:
+    """Return the vocabulary, and where it is a guess, what the guess rests on."""
+    kind = tokenizer_type(flags, architecture)
+    if "--vocab-size" in flags and kind not in _USUAL_VOCABS:
+        size = flags.count("--vocab-size", "model.vocab")
+        if kind.startswith("Null"):
+            return size + null_tokenizer_extra_ids(flags.release), ""
+        flags.taken.remove("--vocab-size")
+        return size, "" if kind == "TikTokenizer" else "as --vocab-size says"
+    extra_ids = flags.peek("--vocab-extra-ids")
+    extra = int(extra_ids) if extra_ids.isdecimal() and kind.startswith("Bert") else 0
+    name = " ".join(map(text_of, flags.given.get("--tokenizer-model", ()))).lower()
+    for pattern, size in _VOCABS_BY_NAME.items():
+        if re.search(pattern, name):
+            return size, "going by the name of --tokenizer-model"
+    if kind in _USUAL_VOCABS:
+        return _USUAL_VOCABS[kind] + extra, f"as is usual for {kind}"
+    return None, ""
+
+
+def _vocabulary(flags: Flags, architecture: str, tp: int) -> dict[str, int]:
+    padded = flags.count("--padded-vocab-size", "model.padded_vocab")
+    vocab = flags.keys.get("model.vocab")
+    if vocab is not None:
+        flags.taken.add("--vocab-size")
+        padded = padded if padded and padded >= vocab else None
+    else:
+        vocab, guess = _tokenizer_vocab(flags, architecture)
+        if padded:
+            vocab = min(vocab or padded, padded)
+        elif vocab is None:
+            flags.unknown.append(
+                "the vocabulary, which only the tokenizer knows: give model.vocab="
+            )
+        elif guess:
+            flags.notes.append(
+                f"The vocabulary is taken to be {vocab}, {guess}; model.vocab= sets it."
+            )
+    multiple, vocab = flags.count("--make-vocab-size-divisible-by") * tp, vocab or 2
+    return {"vocab": vocab, "padded_vocab": padded or -(-vocab // multiple) * multiple}
+
+
+def _positions(flags: Flags) -> dict[str, Any]:
+    is_yarn = flags.peek("--position-embedding-type") == "yarn"
+    config = dict(read_config(flags, (x for x in _POSITION_FIELDS if is_yarn or "yarn" not in x)))
+    first = SETTINGS["yarn_rotary_scaling_factor"].since
+    if is_yarn and not at_least(flags.release, first):
+        text = f"Megatron-LM builds --position-embedding-type yarn from {first} on: give megatron="
+        raise BrokenJob([*flags.problems, Problem(text + first)])
+    if flags.switch("--use-rotary-position-embeddings"):
+        config["position_embedding_type"] = "rope"
+    flags.require(
+        not flags.switch("--no-position-embedding") or config["position_embedding_type"] == "rope",
+        "--no-position-embedding needs --position-embedding-type rope",
+    )
+    return pairs.position_of(config)
+
+
+def _window(flags: Flags) -> dict[str, Any]:
+    size, every = flags.value("--window-size"), flags.value("--window-attn-skip-freq")
+    window = pairs.window_of(size or "")
+    if not window or not re.fullmatch(r"[1-9]\d{0,3}", every or "1"):
+        flags.taken -= {"--window-size", "--window-attn-skip-freq"}  # carried, with a warning
+        return {}
+    return {"sliding_window": window, "full_attention_every": every and int(every)}
+
+
+def _experts(flags: Flags, top_k: int) -> dict[str, Any]:
+    before_top_k = flags.switch("--moe-router-pre-softmax")
+    flags.require(
+        top_k > 1
+        or before_top_k
+        or flags.peek("--moe-router-score-function") != "softmax"
+        or flags.peek("--moe-router-load-balancing-type") == "sinkhorn",
+        "--moe-router-topk 1 needs --moe-router-pre-softmax",
+    )
+    return {
+        "expert_ffn": flags.count("--moe-ffn-hidden-size", "model.expert_ffn"),
+        "shared_expert_ffn": flags.count("--moe-shared-expert-intermediate-size", low=0) or 0,
+        "shared_expert_gate": flags.switch("--moe-shared-expert-gate"),
+        "normalize_top_k": not before_top_k,
+    }
+
+
+def _kv_heads(flags: Flags, heads: int) -> int:
+    is_grouped = flags.switch("--group-query-attention") or "model.kv_heads" in flags.keys
+    if flags.switch("--num-query-groups") and not is_grouped:
+        flags.notes.append("Megatron ignores --num-query-groups without --group-query-attention.")
+    return (
+        int(flags.count("--num-query-groups", "model.kv_heads") or heads) if is_grouped else heads
+    )
+
+
+def model_values(flags: Flags, architecture: str, tp: int) -> dict[str, Any]:
+    """Return the fields of a `Model`. Some are stand-ins while `flags.unknown` is not empty."""
+    layers = either(flags, "--num-layers", "--encoder-num-layers", "model.layers")
+    hidden = flags.required("--hidden-size", "model.hidden")
+    heads = flags.required("--num-attention-heads", "model.heads")
+    positions = flags.required("--max-position-embeddings", "model.max_positions")
+    experts = flags.count("--num-experts", "model.experts", low=0) or 0
+    values = {"architecture": architecture, "experts": experts, **_positions(flags)}
+    values = read_section(flags, "model", Model, values) | values
+    head_dim, kv_heads = values["head_dim"], _kv_heads(flags, heads)
+    swiglu, geglu, relu2 = map(flags.switch, pairs.ACTIVATION_FLAGS)
+    flags.require(
+        not (swiglu and (geglu or relu2)), "--swiglu excludes --quick-geglu and --squared-relu"
+    )
+    norms = {name: ours for ours, name in NORMALIZATIONS.items()}
+    two_stacks = architecture == "encoder_decoder"
+    # What follows from several flags, and the defaults that Megatron works out after parsing.
+    values |= {
+        "layers": layers,
+        "decoder_layers": (flags.count("--decoder-num-layers") or layers) if two_stacks else 0,
+        "hidden": hidden,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "head_dim": head_dim or max(hidden // heads, 1),
+        "ffn": values["ffn"] or (int(4 * hidden * 2 / 3 / 64) * 64 if swiglu else 4 * hidden),
+        "max_positions": positions,
+        **pairs.activation_of(swiglu, geglu, relu2),
+        "norm": norms[flags.value("--normalization")],
+        "qkv_bias": values["qkv_bias"] or values["ffn_bias"],
+        "attention_out_bias": values["ffn_bias"],
+        "output_bias": architecture == "encoder" or (two_stacks and values["tied"]),
+        "token_types": 2 * values.get("sentence_head", 0),
+        "attention_dropout": flags.value("--attention-dropout", "model.attention_dropout"),
+        **_vocabulary(flags, architecture, tp),
+        **_window(flags),
+        **(_experts(flags, values["top_k"]) if experts else {}),
+    }
+    shapeless = {
+        f"--num-query-groups {kv_heads} must divide --num-attention-heads {heads}": heads
+        % kv_heads,
+        f"--num-attention-heads {heads} must divide --hidden-size {hidden}, unless there is "
+        "--kv-channels": not head_dim and hidden % heads,
+    }
+    if any(shapeless.values()) and not flags.unknown:
+        raise BrokenJob(
+            [*flags.problems, *(Problem(x) for x, broken in shapeless.items() if broken)]
+        )
+    return values

@@ -1,0 +1,66 @@
+"""The release of Megatron that a script or a log is read as."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from configurator.errors import shown
+from configurator.megatron.known_flags import (
+    flags_of_any_release,
+    gone_flags,
+    known_flags,
+    oldest_release,
+)
+from configurator.megatron.releases import (
+    ENTRY_SCRIPTS,
+    NEWEST,
+    OLDEST,
+    at_least,
+    entry_script,
+    releases_before,
+    series,
+)
+from configurator.recipes.schema import MEGATRON_RELEASES
+from configurator.shell.launch_line import Launched, text_of
+
+
+def _release_of_log(logged: Mapping[str, Any]) -> str:
+    """Return the oldest release among those that have the most of the logged arguments."""
+    names = logged.keys() & {known.dest for known in flags_of_any_release().values()}
+    return max(
+        MEGATRON_RELEASES,
+        key=lambda release: len(names & {known.dest for known in known_flags(release).values()}),
+    )
+
+
+def moved_script(entry: str) -> str | None:
+    """Return the end of an entry script's path, if it is where only later releases have it."""
+    paths = {entry_script(x, NEWEST) for x in ENTRY_SCRIPTS} - set(ENTRY_SCRIPTS.values())
+    return next((path for path in paths if f"/{entry}".endswith(f"/{path}")), None)
+
+
+def _release_of_script(launched: Launched) -> tuple[str, str]:
+    """Return the oldest release that suits a script, and what the one before it lacks."""
+    words = list(map(text_of, launched.words))
+    release = oldest_release(words)
+    if moved := moved_script(text_of(launched.entry_point or "").strip("\"'")):
+        first = next(
+            x for x in MEGATRON_RELEASES for y in ENTRY_SCRIPTS if entry_script(y, x) == moved
+        )
+        if not at_least(release, first) and not gone_flags(words, first):
+            return first, moved
+    if release == OLDEST:
+        return release, ""
+    still_gone, previous = gone_flags(words, release), releases_before(release)[-1]
+    return release, next(x for x in gone_flags(words, previous) if x not in still_gone)
+
+
+def assumed_release(launched: Launched) -> tuple[str, str]:
+    """Return the release that the flags or the logged arguments suit, and a note that says so."""
+    if launched.kind == "log":
+        release, reason = _release_of_log(launched.logged), "going by the names of its arguments"
+    else:
+        release, lacking = _release_of_script(launched)
+        reason = "the oldest that has its flags"
+        if lacking:
+            reason = f"since {series(releases_before(release)[-1])} lacks {shown(lacking)}"
+    return release, f"Megatron-LM is taken to be {series(release)}, {reason}; megatron= sets it."

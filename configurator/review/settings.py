@@ -1,0 +1,51 @@
+"""The table of Megatron's settings, run backwards: from flags to the fields of a recipe."""
+
+from collections.abc import Iterable
+from dataclasses import is_dataclass
+from types import SimpleNamespace
+from typing import Any, cast
+
+from configurator.fields import field_types
+from configurator.megatron.releases import at_least
+from configurator.megatron.setting import Config, Setting
+from configurator.megatron.settings import SETTINGS
+from configurator.recipes.schema import Model
+from configurator.review.flags import Flags
+
+
+def _value(flags: Flags, setting: Setting, key: str = "", kind: type | None = None) -> Any:
+    flag = setting.off_flag or setting.flag_name or ""
+    if not at_least(flags.release, setting.since):
+        return None
+    if setting.off_flag:
+        return not flags.switch(flag)
+    if kind is bool or flags.known[flag].takes == "0":
+        return flags.switch(flag)
+    read = flags.count if kind is int else flags.value
+    return read(flag, key, for_verdict=setting.is_costed)
+
+
+def read_config(flags: Flags, fields: Iterable[str]) -> Config:
+    """Return the values of these settings, for one of `pairs` to interpret."""
+    return {field: _value(flags, SETTINGS[field]) for field in fields}
+
+
+def read_section(flags: Flags, path: str, cls: Any, model: dict[str, Any]) -> dict[str, Any]:
+    """Return each field of a recipe's section that is the source of a flag.
+
+    `model` has the model's fields that decide which settings apply. The others' flags do nothing.
+    """
+    values = {}
+    for setting in SETTINGS.values():
+        key, flag = setting.source, setting.off_flag or setting.flag_name
+        if not (isinstance(key, str) and flag and key.rpartition(".")[0] == path):
+            continue
+        name = key.rpartition(".")[2]
+        kind = field_types(cls)[name].kind
+        if setting.applies and not setting.applies(cast(Model, SimpleNamespace(**model))):
+            flags.taken.add(flag)
+        elif is_dataclass(kind):
+            values[name] = read_section(flags, key, kind, model) if flags.switch(flag) else None
+        else:
+            values[name] = _value(flags, setting, key, kind)
+    return values

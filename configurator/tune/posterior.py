@@ -1,0 +1,127 @@
+"""What the trials so far say about the untried layouts: how fast they are, and whether they fit.
+
+docs/tuning-method.md says where the numbers come from. Errors are in logarithms, so about shares.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from configurator.cost.constants import Values, prior_of
+from configurator.layouts.columns import SELECTIVE, Column, Layouts, recomputed_share
+from configurator.measurements.calibrating import FREEDOM
+from configurator.measurements.prediction import Predictor
+from configurator.recipes.schema import Layout
+
+# What no constant explains is a smooth trend and a local deviation, each of this size.
+RESIDUAL = 0.08
+TREND_REACH, LOCAL_REACH = 4.0, 0.5  # layouts this many doublings apart share 1/e of it
+MINOR_STEP = 0.01  # in doublings: a change that leaves the groups and the micro-batch as they are
+NOISE = 0.02  # between repeats of one trial
+# On one cluster all these errors may be this many times as large. Each step from 1 halves the odds.
+ROUGHNESS = (0.25, 0.5, 1, 2, 4, 8, 16)
+SLOWDOWN_ERROR = 0.1  # of all layouts together, where the calibration suits the cluster
+ANY_SLOWDOWN = 3.0  # where it does not, or the unit is unknown: so wide that only trials set it
+
+LIMIT_ERROR = 0.05  # of the predicted peak at which a GPU really is full
+PEAK_ERROR = 0.02  # of one layout's predicted peak against another's
+_NUDGE = 1e-4
+
+
+class Forecast(NamedTuple):
+    log_cost: Column
+    chance: Column  # of being faster than the best so far by the margin, noise apart
+
+
+def likeness_of(layouts: Sequence[Layout]) -> Column:
+    """Return for each pair the share of their errors that they have in common."""
+    x = Layouts.of(layouts)
+    dp, layers = np.array([(y.dp, sum(map(sum, y.chunk_layers or ((1,),)))) for y in layouts]).T
+    recomputed = recomputed_share(x, layers / (x.pp * x.vpp))
+    degrees = np.log2([x.tp, x.pp, x.cp, x.ep, x.etp, dp, x.mbs])
+    # From ZeRO 2 on, every micro-batch talks to the other replicas.
+    major = [*degrees, recomputed, np.maximum(x.zero, 1), x.offload]
+    minor = [np.log2(x.vpp), x.zero > 0, x.sequence_parallel, x.recompute == SELECTIVE]
+    places = np.vstack([major, MINOR_STEP * np.array(minor)])
+    doublings = sum(np.abs(axis[:, None] - axis) for axis in places)
+    return np.asarray((np.exp(-doublings / TREND_REACH) + np.exp(-doublings / LOCAL_REACH)) / 2)
+
+
+class Speeds:
+    """A mixture of Gaussian processes around the cost model, linearised in its constants."""
+
+    def __init__(
+        self, predictor: Predictor, values: Values, likeness: Column, *, in_seconds: bool
+    ) -> None:
+        self.log_seconds = np.log(predictor.step_seconds(values))
+        self._in_seconds = in_seconds
+        effects = []
+        for key in predictor.keys:
+            if key.startswith("pace"):  # `forecast` has its own priors for it
+                continue
+            prior = prior_of(key)
+            nudged = {**values, key: values.get(key, prior.value) * math.exp(_NUDGE)}
+            slope = (np.log(predictor.step_seconds(nudged)) - self.log_seconds) / _NUDGE
+            effects.append(slope * FREEDOM * math.log(prior.high / prior.low) / 4)
+        self._covariance = np.transpose(effects) @ effects + 2 * RESIDUAL**2 * likeness
+
+    def forecast(self, costs: Mapping[int, float], margin: float) -> Forecast:
+        """Predict every layout's cost, and its chance to beat the best by `margin`.
+
+        One process for each roughness and prior of the slowdown is weighed by its evidence.
+        """
+        tried = sorted(costs)
+        log_costs = np.log([costs[n] for n in tried])
+        best = tried[log_costs.argmin()]
+        errors = log_costs - self.log_seconds[tried]
+        own = self._covariance
+        gap_variance = np.diag(own) + own[best, best] - 2 * own[best]
+        evidence, means, chances = [], [], []
+        for roughness in ROUGHNESS:
+            priors = [(errors.mean(), ANY_SLOWDOWN / roughness)]
+            if self._in_seconds:
+                priors.append((0.0, SLOWDOWN_ERROR))
+            for slowdown, slowdown_error in priors:
+                shared = own[tried] + slowdown_error**2
+                root = np.linalg.cholesky(shared[:, tried] + NOISE**2 * np.eye(len(tried)))
+                whitening = np.linalg.inv(root)
+                surprises, gains = whitening @ (errors - slowdown), whitening @ shared
+                mean = self.log_seconds + slowdown + surprises @ gains
+                left = gap_variance - np.sum((gains - gains[:, [best]]) ** 2, axis=0)
+                spread = roughness * np.sqrt(np.maximum(left, 1e-12))
+                misfit = surprises @ surprises / roughness**2 / 2
+                log_prior = -abs(math.log(roughness))
+                evidence.append(log_prior - misfit - np.log(roughness * np.diag(root)).sum())
+                means.append(mean)
+                chances.append(_normal_below((mean[best] - mean + math.log1p(-margin)) / spread))
+        weights = _shares(np.array(evidence))
+        return Forecast(weights @ means, weights @ chances)
+
+
+def chance_to_fit(fill: Column, fitted: Sequence[int], overflowed: Sequence[int]) -> Column:
+    """Return each layout's chance to fit, having learned at which `fill` the GPUs overflow.
+
+    `fill` is the predicted peak over the capacity.
+    """
+    log_fill = np.log(fill)
+    limits = np.arange(min(log_fill.min(), 0) - 1, max(log_fill.max(), 0) + 1, PEAK_ERROR / 2)
+    # A logistic curve's deviation is pi / sqrt(3) times its scale.
+    room = (limits - log_fill[:, None]) / PEAK_ERROR * math.pi / math.sqrt(3)
+    log_fits = -np.logaddexp(0, -room)
+    # Student's t with three degrees: a GPU that others use too may be full at half.
+    log_posterior = -2 * np.log1p((limits / LIMIT_ERROR) ** 2 / 3)
+    log_posterior += log_fits[list(fitted)].sum(axis=0) + (log_fits - room)[list(overflowed)].sum(
+        axis=0
+    )
+    return np.asarray(np.exp(log_fits) @ _shares(log_posterior))
+
+
+def _shares(log_weights: Column) -> Column:
+    weights = np.exp(log_weights - log_weights.max())
+    return np.asarray(weights / weights.sum())
+
+
+def _normal_below(deviations: Column) -> Column:
+    return np.array([math.erfc(x) / 2 for x in (-deviations / math.sqrt(2)).tolist()])

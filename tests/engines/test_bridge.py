@@ -1,0 +1,272 @@
+"""engine=bridge, read back with Hydra's own parser as Megatron-Bridge's runner does.
+
+test_bridge_validation.py puts the overrides before Bridge itself.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from configurator import modify_cfg
+from configurator.engines import bridge
+from configurator.engines.bridge_overrides import overrides
+from configurator.engines.command import Under
+from configurator.recipes.schema import DataSource, RopeScaling
+from tests.support.real_megatron.jobs import job
+
+FOLDERS = {"JOB_DIR": "/it's my ${job}, (1)", "PWD": "/my home"}
+UNTOUCHED = "as in the base"
+SELECTION_WORDS = 6
+TINY = "model=llama_tiny gpus=2 engine=bridge top=1 out=job"
+
+
+def applied(words, keys, env=FOLDERS):
+    """Return the value of each key after the overrides that name it."""
+    # Only those are parsed, since Hydra takes a millisecond for each.
+    words = [word for word in words if word.partition("=")[0] in keys]
+    tree = {}
+    for key in keys:
+        section, _, name = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[name] = None
+    config = OmegaConf.create(tree, flags={"struct": True})
+    parsed = OverridesParser.create().parse_overrides(words)
+    ConfigLoaderImpl._apply_overrides_to_config(parsed, config)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in FOLDERS:
+            patch.setenv(name, env[name])
+        tree = OmegaConf.to_container(config, resolve=True)
+    values = dict.fromkeys(keys, UNTOUCHED)
+    for override in parsed:
+        section, _, name = override.key_or_group.rpartition(".")
+        values[override.key_or_group] = tree.get(section, tree)[name]
+    return values
+
+
+def bridge_job(preset, *args, layout=(), **kwargs):
+    return modify_cfg(job(preset, *args, engine="bridge", **kwargs), **dict(layout))
+
+
+def assert_sets(recipe, expected):
+    assert applied(bridge.command(recipe).arguments[SELECTION_WORDS:], expected) == expected
+
+
+def test_llama_3_has_its_published_shape():
+    expected = {
+        "model.num_layers": 32,
+        "model.hidden_size": 4096,
+        "model.ffn_hidden_size": 14336,
+        "model.num_query_groups": 8,
+        "model.vocab_size": 128256,
+        "model.rotary_base": 500000,
+        "model.normalization": "RMSNorm",
+        "model.activation_func": "silu",
+        "model.gated_linear_unit": True,
+        "model.add_bias_linear": False,
+        "model.share_embeddings_and_output_weights": False,
+        "model.num_moe_experts": UNTOUCHED,
+        "dataset.seq_length": 8192,
+    }
+    assert_sets(bridge_job("llama3_8b"), expected)
+
+
+def test_what_the_base_recipe_has_otherwise_is_overridden():
+    expected = {
+        "scheduler.start_weight_decay": 0.1,
+        "scheduler.end_weight_decay": 0.1,
+        "optimizer.use_distributed_optimizer": False,
+        "ddp.overlap_grad_reduce": True,
+        "model.cross_entropy_loss_fusion": False,
+        "model.hidden_dropout": 0.0,
+        "mixed_precision": None,
+        "logger.tensorboard_dir": None,
+        "rng.seed": 7,
+        "dataset.random_seed": 7,
+    }
+    assert_sets(bridge_job("llama3_8b", seed=7, layout={"zero": 0}), expected)
+
+
+def test_an_uneven_interleaved_pipeline():
+    recipe = bridge_job("llama3_8b", layout={"tp": 2, "pp": 2, "vpp": 2, "sequence_parallel": True})
+    recipe = replace(recipe, layout=replace(recipe.layout, chunk_layers=((7, 9), (10, 6))))
+    expected = {
+        "model.pipeline_model_parallel_layout": "Et*7|t*10|t*9|t*6L",
+        "model.virtual_pipeline_model_parallel_size": 2,
+        "model.overlap_p2p_comm": True,
+        "model.batch_p2p_comm": False,
+        "model.tp_comm_overlap": True,
+    }
+    assert_sets(recipe, expected)
+    assert bridge.command(recipe).env["CUDA_DEVICE_MAX_CONNECTIONS"] == "1"
+
+
+def test_fsdp_keeps_fp32_gradients():
+    expected = {
+        "ddp.use_megatron_fsdp": True,
+        "ddp.data_parallel_sharding_strategy": "optim_grads_params",
+        "ddp.megatron_fsdp_main_grads_dtype": {"_target_": "torch.float32", "_call_": False},
+        "checkpoint.ckpt_format": "fsdp_dtensor",
+    }
+    assert_sets(bridge_job("llama3_8b", layout={"zero": 3}), expected)
+
+
+@pytest.mark.parametrize(
+    ("training", "values"),
+    [
+        ({"grad_precision": "bf16"}, ("bfloat16", True, False, UNTOUCHED, UNTOUCHED)),
+        ({"precision": "fp8"}, ("bfloat16", True, True, "hybrid", UNTOUCHED)),
+        ({"precision": "fp16"}, ("float16", False, True, UNTOUCHED, False)),
+        ({"precision": "fp32"}, ("float32", False, True, UNTOUCHED, UNTOUCHED)),
+    ],
+)
+def test_precision(training, values):
+    keys = "model.params_dtype optimizer.bf16 ddp.grad_reduce_in_fp32 model.fp8"
+    keys += " ddp.check_for_nan_in_grad"
+    assert_sets(bridge_job("llama3_8b", **training), dict(zip(keys.split(), values, strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "chosen"),
+    [
+        (job("llama3_8b"), "NVTE_FUSED_ATTN"),
+        (job("mistral_7b", seq=8192), "NVTE_FLASH_ATTN"),
+        (job("llama3_8b", precision="fp32"), "NVTE_UNFUSED_ATTN"),
+    ],
+)
+def test_only_the_planned_attention_kernel_is_allowed(recipe, chosen):
+    env = bridge.command(recipe).env
+    assert sorted(env.values()) == ["0", "0", "1"]
+    assert env[chosen] == "1"
+
+
+def test_it_is_exact_where_megatron_lm_needs_a_substitution():
+    linear = {"rope_scaling": RopeScaling(kind="linear", factor=4)}
+    for recipe, expected in (
+        (job("llama32_3b"), {"model.rope_scaling": True, "model.rope_scaling_factor": 32}),
+        (job("llama_tiny", model=linear), {"model.seq_len_interpolation_factor": 4}),
+        (job("gpt3_tiny", model={"activation": "relu"}), {"model.activation_func": "relu"}),
+    ):
+        assert bridge.support(recipe).substitutions == ()
+        assert_sets(recipe, expected)
+
+
+def test_substitutions_are_named():
+    yarn = {"rope_scaling": RopeScaling(kind="yarn", factor=4)}
+    assert bridge.support(job("gemma_2b", model=yarn)).substitutions == (
+        "plain RoPE for yarn scaling",
+        "embeddings that are not scaled by sqrt(hidden)",
+    )
+
+
+@pytest.mark.parametrize(
+    ("recipe", "reason"),
+    [
+        (job("bert_110m"), "none for an encoder;"),
+        (job("t5_220m"), "none for an encoder-decoder;"),
+        (job("gpt3_7b", seq=1024), "set model.max_positions=1024"),
+        (job("llama3_8b", init="weights"), "init= needs engine=megatron-core"),
+        (job("llama3_8b", model={"logit_softcap": 30}), "soft-capping"),
+    ],
+)
+def test_obstacles(recipe, reason):
+    (obstacle,) = bridge.support(recipe).obstacles
+    assert reason in obstacle
+
+
+def test_a_job_saves_on_sigterm_and_resumes_from_the_same_folder():
+    folder = f"{FOLDERS['JOB_DIR']}/checkpoints-synthetic"
+    expected = {"checkpoint.save": folder, "checkpoint.load": folder}
+    assert_sets(job("llama_tiny"), {**expected, "train.exit_signal_handler": True})
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("org/name", "tokenizer.tokenizer_model", "org/name"),
+        ("./folder", "tokenizer.tokenizer_model", "/my home/./folder"),
+        ("sp.model", "tokenizer.tokenizer_model", "/my home/sp.model"),
+        ("/vocab.txt", "tokenizer.vocab_file", "/vocab.txt"),
+    ],
+)
+def test_relative_paths_start_where_the_job_is_launched(name, key, value):
+    data = (DataSource(path="web.bin", weight=3), DataSource(path="s3://bucket/code"))
+    recipe = job("llama_tiny", data=data, tokenizer=name)
+    blend = [["/my home/web", "s3://bucket/code"], [3, 1]]
+    assert_sets(recipe, {key: value, "dataset.blend": blend})
+    assert bridge.command(recipe).arguments[4:SELECTION_WORDS] == ["--dataset", "megatron-indexed"]
+
+
+PIECES = [*"\\'\"${}[](),:=~*#? \n\té1a", "${", "\\\\", "${oc.env:PWD}", "null", "True", "1e3"]
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from(PIECES), max_size=6).map("".join))
+@example("null")
+@example("NaN")
+@example("???")
+@example("\\'\\${a}\\")
+def test_text_arrives_unchanged(text):
+    words = overrides({"word": text, "path": Under("PWD", text), "list": [[text]]})
+    values = applied(words, ["word", "path", "list"])
+    assert values == {"word": text, "path": f"/my home/{text}", "list": [[text]]}
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        (["gpu=cpu"], "gpu=cpu needs engine=megatron-core"),
+        (["extra_args=--lr 0.1"], "extra_args has --lr, 0.1, but engine=bridge takes overrides"),
+    ],
+)
+def test_refusals_come_before_any_file(configure, tmp_path, words, reason):
+    result = configure(TINY, *words)
+    assert result.code == 2
+    assert reason in result.err
+    assert not (tmp_path / "job").exists()
+
+
+def test_overriding_the_plan_is_pointed_out():
+    base = job("llama_tiny", env={"NVTE_FUSED_ATTN": "0", "NVTE_FLASH_ATTN": "0"})
+    extra_args = ("++model.kv_channels=32", "logger.log_interval=1", "--dry-run")
+    recipe = replace(base, launch=replace(base.launch, extra_args=extra_args))
+    assert bridge.refusals(recipe) == []
+    assert bridge.command(recipe).arguments[-3:] == list(extra_args)
+    assert bridge.support(recipe).warnings == (
+        "extra_args sets model.kv_channels, which the estimate ignores.",
+        "env sets NVTE_FUSED_ATTN, which the estimate ignores.",
+    )
+
+
+def test_the_script_hands_torchrun_the_runner_and_its_overrides(configure, tmp_path):
+    text = "it's ${a}, $(id) [1]\\"
+    assert configure(TINY, "megatron_path=/my bridge", f"data=/{text}").code == 0
+    (tmp_path / "job").rename(tmp_path / text)
+    recorder = "import json, os, sys; json.dump([sys.argv, dict(os.environ)], sys.stdout)"
+    (tmp_path / "torchrun").write_text(f"#!{sys.executable} -S\n{recorder}\n")
+    (tmp_path / "torchrun").chmod(0o755)
+    path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run([tmp_path / text / "launch.sh"], env=path, capture_output=True, text=True)
+    argv, env = json.loads(done.stdout)
+    script, *words = argv[argv.index("--") + 1 :]
+    values = applied(words[SELECTION_WORDS:], ["dataset.blend", "checkpoint.save"], env)
+    assert script == "/my bridge/scripts/training/run_recipe.py"
+    assert "Set BRIDGE_PATH" in done.stderr
+    assert words[:2] == ["--recipe", "vanilla_gpt_pretrain_1gpu_h100_bf16_config"]
+    assert values["dataset.blend"] == [[f"/{text}"], None]
+    assert values["checkpoint.save"] == str(tmp_path / text / "checkpoints")
+    assert env["PWD"] == str(tmp_path)
+
+
+def test_the_docs_name_the_commit_that_was_checked():
+    page = (Path(__file__).parents[2] / "docs" / "bridge.md").read_text(encoding="utf-8")
+    assert bridge.COMMIT[:12] in re.findall(r"`(\w+)`", page)

@@ -1,0 +1,281 @@
+"""Megatron-Bridge's own code accepts our overrides, and reads them as the recipe means them.
+
+MEGATRON_BRIDGE=<checkout> runs these tests on a checkout and its runner, in place of the wheel.
+"""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.support.real_bridge.client import JOB_FOLDER, LAUNCH_FOLDER, ask_bridge
+from tests.support.real_bridge.sample import MODELS, sampled_jobs
+from tests.support.real_megatron.jobs import job
+
+# One group, so that one process imports Bridge.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("bridge")]
+
+# Name: overrides that spoil a good job on 8 GPUs, and words of Bridge's refusal.
+MISTAKES = {
+    "unknown key": (["model.num_layerz=2"], "Could not override 'model.num_layerz'"),
+    "tp splits a head": (
+        ["model.tensor_model_parallel_size=8", "model.num_attention_heads=12"],
+        "num_attention_heads (12) must be a multiple of tensor_model_parallel_size",
+    ),
+    "pp does not divide the GPUs": (["model.pipeline_model_parallel_size=16"], "not divisible"),
+    "stages lose a layer": (
+        [
+            "model.pipeline_model_parallel_size=2",
+            "model.pipeline_model_parallel_layout='Et*16|t*15L'",
+        ],
+        "Number of decoder layers 31",
+    ),
+}
+
+
+def with_overrides(words):
+    recipe = job("llama3_8b", engine="bridge")
+    return replace(recipe, launch=replace(recipe.launch, extra_args=tuple(words)))
+
+
+@pytest.fixture(scope="module")
+def jobs():
+    return sampled_jobs()
+
+
+@pytest.fixture(scope="module")
+def replies(jobs):
+    """Bridge's reply to each job and each mistake, by name."""
+    recipes = jobs | {name: with_overrides(words) for name, (words, _) in MISTAKES.items()}
+    recipes["no mistake"] = with_overrides(["model.num_layers=2"])
+    return dict(zip(recipes, ask_bridge(list(recipes.values())), strict=True))
+
+
+def test_the_sample_covers_what_the_engine_can_launch(jobs):
+    layouts = [recipe.layout for recipe in jobs.values()]
+    trainings = [recipe.training for recipe in jobs.values()]
+    assert all(any(name.startswith(f"{model}-zero") for name in jobs) for model in MODELS)
+    assert {training.precision for training in trainings} == {"bf16", "fp16", "fp32", "fp8"}
+    assert {layout.zero for layout in layouts} == {0, 1, 2, 3}
+    assert {layout.recompute for layout in layouts} == {"none", "selective", "full"}
+    for axis in ("tp", "pp", "vpp", "cp", "ep", "etp", "dp", "mbs"):
+        assert {getattr(layout, axis) > 1 for layout in layouts} == {True, False}, axis
+    pipelines = {
+        (layout.vpp > 1, len({layers for rank in layout.chunk_layers for layers in rank}) > 1)
+        for layout in layouts
+        if layout.pp > 1
+    }
+    assert len(pipelines) == 4  # interleaved or not, even or not
+
+
+def test_bridge_accepts_every_job(jobs, replies):
+    assert {name: replies[name]["error"] for name in jobs if replies[name]["error"]} == {}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_bridge_refuses_a_mistake(replies, name):
+    assert MISTAKES[name][1] in replies[name]["error"]
+
+
+def test_extra_args_win_over_our_overrides(replies):
+    assert replies["no mistake"]["config"]["model.num_layers"] == 2
+
+
+def shape(recipe):
+    model = recipe.model
+    expected = {
+        "model.num_layers": model.layers,
+        "model.hidden_size": model.hidden,
+        "model.ffn_hidden_size": model.ffn,
+        "model.num_attention_heads": model.heads,
+        "model.num_query_groups": model.kv_heads,
+        "model.kv_channels": model.head_dim,
+        "model.vocab_size": model.padded_vocab,
+        "model.share_embeddings_and_output_weights": model.tied,
+        "model.normalization": {"rmsnorm": "RMSNorm", "layernorm": "LayerNorm"}[model.norm],
+        "model.layernorm_epsilon": model.norm_eps,
+        "model.layernorm_zero_centered_gamma": model.zero_centered_norm,
+        "model.qk_layernorm": model.qk_norm,
+        "model.softmax_scale": model.attention_scale,
+        "model.add_bias_linear": model.ffn_bias,
+        "model.add_qkv_bias": model.qkv_bias,
+        "model.gated_linear_unit": model.gated,
+        "model.hidden_dropout": model.dropout,
+        "model.attention_dropout": model.score_dropout,
+        "model.init_method_std": model.init_std,
+        "model.num_moe_experts": model.experts or None,
+    }
+    if model.experts:
+        expected |= {
+            "model.moe_router_topk": model.top_k,
+            "model.moe_ffn_hidden_size": model.active_ffn,
+            "model.moe_shared_expert_intermediate_size": model.shared_expert_ffn or None,
+            "model.moe_shared_expert_gate": model.shared_expert_gate,
+            "model.moe_aux_loss_coeff": recipe.training.expert_balance_loss,
+        }
+    return expected
+
+
+def activation(recipe):
+    model = recipe.model
+    if model.activation == "gelu_tanh" and not model.experts:
+        # Megatron's fused GELU is the tanh form.
+        return {"model.activation_func": "<gelu>", "model.bias_activation_fusion": True}
+    name = {"gelu_tanh": "fast_gelu", "relu2": "squared_relu"}.get(model.activation)
+    return {"model.activation_func": f"<{name or model.activation}>"}
+
+
+def positions(recipe):
+    model, scaling = recipe.model, recipe.model.rope_scaling
+    if model.position == "learned":
+        return {
+            "model.position_embedding_type": "learned_absolute",
+            "model.seq_length": model.max_positions,
+        }
+    kind, window = scaling and scaling.kind, model.window_at(recipe.training.seq)
+    return {
+        "model.position_embedding_type": "yarn" if kind == "yarn" else "rope",
+        "model.yarn_rotary_scaling_factor": scaling.factor if kind == "yarn" else None,
+        "model.rotary_base": model.rope_theta,
+        "model.rotary_percent": model.rope_fraction,
+        "model.rope_scaling": kind == "llama3",
+        "model.rope_scaling_factor": scaling.factor if kind == "llama3" else 1,
+        "model.seq_len_interpolation_factor": scaling.factor if kind == "linear" else None,
+        "model.window_size": [window - 1, 0] if window else None,
+        "model.window_attn_skip_freq": model.full_attention_every if window else None,
+    }
+
+
+def parallelism(recipe):
+    layout = recipe.layout
+    sharding = {2: "optim_grads", 3: "optim_grads_params"}.get(layout.zero, "no_shard")
+    expected = {
+        "model.tensor_model_parallel_size": layout.tp,
+        "model.sequence_parallel": layout.sequence_parallel,
+        "model.pipeline_model_parallel_size": layout.pp,
+        "model.virtual_pipeline_model_parallel_size": layout.vpp if layout.vpp > 1 else None,
+        "model.overlap_p2p_comm": layout.vpp > 1,
+        "model.context_parallel_size": layout.cp,
+        "model.expert_model_parallel_size": layout.ep,
+        "data_parallel_size": layout.dp,
+        "optimizer.use_distributed_optimizer": layout.zero > 0,
+        "ddp.use_distributed_optimizer": layout.zero > 0,
+        "ddp.use_megatron_fsdp": layout.zero > 1,
+        "ddp.data_parallel_sharding_strategy": sharding,
+    }
+    if recipe.model.experts:
+        expected["model.expert_tensor_parallel_size"] = layout.etp
+    return expected
+
+
+def recomputation(recipe):
+    mode, layers = recipe.layout.recompute, recipe.layout.recompute_layers
+    expected = {"model.recompute_granularity": None if mode == "none" else mode}
+    if mode == "full":
+        expected["model.recompute_method"] = "block" if layers else "uniform"
+        expected["model.recompute_num_layers"] = layers or 1
+    return expected
+
+
+def precision(recipe):
+    training = recipe.training
+    dtype = {"fp16": "float16", "fp32": "float32"}.get(training.precision, "bfloat16")
+    expected = {
+        "model.fp8": "hybrid" if training.precision == "fp8" else None,
+        "ddp.grad_reduce_in_fp32": training.grad_precision == "fp32",
+    }
+    for section in ("model", "optimizer"):
+        expected[f"{section}.params_dtype"] = f"<torch.{dtype}>"
+        expected[f"{section}.bf16"] = dtype == "bfloat16"
+        expected[f"{section}.fp16"] = dtype == "float16"
+    if recipe.layout.pp > 1:
+        expected["model.pipeline_dtype"] = f"<torch.{dtype}>"
+    if recipe.layout.zero > 1 and training.grad_precision == "fp32":
+        expected["ddp.megatron_fsdp_main_grads_dtype"] = "<torch.float32>"
+    return expected
+
+
+def batch_and_schedule(recipe):
+    training, optimizer = recipe.training, recipe.training.optimizer
+    return {
+        "train.micro_batch_size": recipe.layout.mbs,
+        "train.global_batch_size": training.gbs,
+        "model.seq_length": training.seq,
+        "dataset.sequence_length": training.seq,
+        "optimizer.lr": training.lr,
+        "optimizer.min_lr": pytest.approx(training.lr * training.schedule.min_lr_fraction),
+        "optimizer.adam_beta1": optimizer.beta1,
+        "optimizer.adam_beta2": optimizer.beta2,
+        "optimizer.adam_eps": optimizer.eps,
+        "optimizer.clip_grad": optimizer.clip_grad,
+        "scheduler.start_weight_decay": optimizer.weight_decay,
+        "scheduler.end_weight_decay": optimizer.weight_decay,
+        "scheduler.lr_decay_style": training.schedule.decay,
+        # Bridge derives these two, and counts them in sequences.
+        "scheduler.lr_decay_steps": training.steps * training.gbs,
+        "scheduler.lr_warmup_steps": training.schedule.warmup_steps * training.gbs,
+        "rng.seed": training.seed,
+        "dataset.random_seed": training.seed,
+        "dataset.mock": not training.data,
+    }
+
+
+@pytest.mark.parametrize(
+    "meaning",
+    [shape, activation, positions, parallelism, recomputation, precision, batch_and_schedule],
+)
+def test_the_validated_config_holds_what_the_recipe_means(jobs, replies, meaning):
+    for name, recipe in jobs.items():
+        expected, config = meaning(recipe), replies[name]["config"]
+        assert {key: config[key] for key in expected} == expected, name
+
+
+def test_each_pipeline_chunk_gets_the_planned_layers(jobs, replies):
+    for name, recipe in jobs.items():
+        assert replies[name]["chunk_layers"] == [list(rank) for rank in recipe.chunk_layers], name
+
+
+DATA_AND_FOLDERS = {
+    "llama3": {
+        "tokenizer.tokenizer_type": "NullTokenizer",
+        "tokenizer.vocab_size": 128256,
+        "dataset.mock": True,
+        "checkpoint.save": f"{JOB_FOLDER}/checkpoints-synthetic",
+        "checkpoint.load": f"{JOB_FOLDER}/checkpoints-synthetic",
+    },
+    "llama3-rope-by-32": {
+        "tokenizer.tokenizer_type": "HuggingFaceTokenizer",
+        "tokenizer.tokenizer_model": "org/name",
+        "dataset.blend": [["/data/it's ${a}\\", f"{LAUNCH_FOLDER}/web, 2"], [3, 1]],
+        "checkpoint.save": f"{JOB_FOLDER}/checkpoints",
+    },
+    "qkv-bias": {
+        "tokenizer.tokenizer_type": "HuggingFaceTokenizer",
+        "tokenizer.tokenizer_model": f"{LAUNCH_FOLDER}/./tokenizer",
+        "dataset.path_to_cache": f"{LAUNCH_FOLDER}/cache",
+    },
+    "squared-relu": {
+        "tokenizer.tokenizer_type": "SentencePieceTokenizer",
+        "tokenizer.tokenizer_model": f"{LAUNCH_FOLDER}/sp.model",
+        "dataset.blend": [["/data/it's ${a}\\"], None],
+    },
+    "geglu": {
+        "tokenizer.tokenizer_type": "BertWordPieceLowerCase",
+        "tokenizer.vocab_file": f"{LAUNCH_FOLDER}/vocab.txt",
+    },
+    "alternating-windows": {"validation.eval_iters": 0},
+    "moe-fp8": {"checkpoint.save": f"{LAUNCH_FOLDER}/my runs"},
+    "moe-shared-expert": {"checkpoint.save": None},
+}
+
+
+@pytest.mark.parametrize("model", DATA_AND_FOLDERS)
+def test_data_tokenizers_and_folders_arrive(replies, model):
+    expected, config = DATA_AND_FOLDERS[model], replies[f"{model}-zero1"]["config"]
+    assert {key: config[key] for key in expected} == expected
+
+
+def test_the_model_may_use_only_the_planned_attention_kernel(jobs, replies):
+    for model, kernel in {"llama3": "fused", "window": "flash", "linear-rope": "unfused"}.items():
+        assert replies[f"{model}-zero1"]["attention"] == [kernel]
+    for name in jobs:
+        assert replies[name]["attention"] in (["flash"], ["fused"], ["unfused"]), name

@@ -1,0 +1,142 @@
+"""Each release's own validation on what launch.sh passes to it, for default and pinned jobs."""
+
+import functools
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from configurator import modify_cfg
+from configurator.engines import synthetic_corpus
+from configurator.files.recipe_file import read_recipe
+from configurator.launchers import support_of
+from configurator.megatron.releases import OLDEST, at_least
+from configurator.recipes.schema import MEGATRON_RELEASES, DataSource
+from tests.megatron.test_validation import JOBS, label, refusals
+from tests.support.real_megatron.client import ask_megatron, releases_at_hand
+from tests.support.real_megatron.jobs import job, legal_layouts
+from tests.support.real_megatron.launches import launched_request
+
+pytestmark = pytest.mark.slow
+
+BLEND = (DataSource(path="web/part one", weight=0.7), DataSource(path="code.bin", weight=0.3))
+FOLDER = "tokenizer"
+TOKENIZERS = (FOLDER, "org/name", f"{FOLDER}/vocab.txt", "spm.model")
+LAYOUT_KINDS = (
+    {"recompute": ["none", "selective", "full"], "recompute_layers": ["all", 1, 3]},
+    {"zero": [2, 3]},
+)
+# Through the command line, with what only some releases can express.
+YARN = "model.rope_scaling.kind=yarn model.rope_scaling.factor=4"
+LINES = ("model=llama32_1b", f"model=qwen3_4b {YARN}", "model=mixtral_tiny gpu=v100 zero=3")
+
+
+@functools.cache
+def layouts_of(number, kind):
+    return legal_layouts(JOBS[number], **LAYOUT_KINDS[kind])
+
+
+def with_data(recipe, tokenizer, data=BLEND):
+    training = replace(recipe.training, data=data, tokenizer=tokenizer, data_cache="cache")
+    return replace(recipe, training=training)
+
+
+def pinned(recipe, release):
+    return replace(recipe, launch=replace(recipe.launch, megatron=release))
+
+
+def runs_on(recipe, release):
+    """Return whether we write such a job for the release. launch.sh refuses the others."""
+    return not support_of(pinned(recipe, release)).obstacles
+
+
+def sample(seed):
+    """Return two layouts of each job, one of them with FSDP, on synthetic or real data."""
+    chance, recipes = random.Random(seed), []
+    for number, base in enumerate(JOBS):
+        for kind in range(len(LAYOUT_KINDS)):
+            table = layouts_of(number, kind)
+            recipe = modify_cfg(base, **table.values(chance.randrange(len(table))))
+            # Writing BERT's and T5's synthetic corpus is slow, so only `of_each_tokenizer` does.
+            if base.model.architecture != "decoder" or chance.random() < 0.5:
+                blend = BLEND[: chance.choice([1, 2])]
+                recipe = with_data(recipe, chance.choice(TOKENIZERS[:-1]), blend)
+            recipes.append(recipe)
+    return recipes
+
+
+def of_each_tokenizer():
+    bases = [job(preset) for preset in ("llama_tiny", "bert_tiny", "t5_tiny")]
+    return [*bases, *(with_data(base, name) for base in bases for name in TOKENIZERS)]
+
+
+def can_be_built(recipe, release):
+    """Return whether the tokenizer needs neither the Hugging Face hub nor a SentencePiece file."""
+    name = recipe.training.tokenizer if recipe.training.data else FOLDER
+    return name == FOLDER or (name.endswith(".txt") and release == OLDEST)
+
+
+def default_jobs(release):
+    return [x for x in (*sample(f"default {release}"), *of_each_tokenizer()) if runs_on(x, release)]
+
+
+def pinned_jobs(release):
+    """Return jobs that are written for this release, and some for the ones before it."""
+    chance = random.Random(release)
+    earlier = [x for x in MEGATRON_RELEASES if at_least(release, x)]
+    recipes = sample(f"pinned {release}")
+    return [pinned(x, release if n % 3 else chance.choice(earlier)) for n, x in enumerate(recipes)]
+
+
+def planned_jobs(configure, release):
+    for number, line in enumerate(LINES):
+        keys = f"megatron={release} engine=megatron-lm gpus=8 top=1 out=planned-{number}"
+        assert configure(f"{line} {keys}").code == 0
+        yield read_recipe(Path(f"planned-{number}"))
+
+
+@pytest.mark.parametrize("release", MEGATRON_RELEASES)
+@pytest.mark.parametrize("jobs", [default_jobs, pinned_jobs])
+def test_each_sample_reaches_every_kind_of_job(jobs, release):
+    recipes = jobs(release)
+    layouts = [recipe.layout for recipe in recipes]
+    assert {r.training.precision for r in recipes} == {"bf16", "fp16", "fp32", "fp8"}
+    assert {r.model.architecture for r in recipes} == {"decoder", "encoder", "encoder_decoder"}
+    assert any(r.model.experts and r.cluster.gpu.generation == "volta" for r in recipes)
+    assert {x.zero for x in layouts} == {0, 1, 2, 3}
+    assert {x.recompute for x in layouts} == {"none", "selective", "full"}
+    assert all(any(getattr(x, axis) > 1 for x in layouts) for axis in ("tp", "cp", "vpp", "ep"))
+    assert any(len({n for rank in x.chunk_layers or () for n in rank}) > 1 for x in layouts)
+
+
+@pytest.mark.parametrize("release", releases_at_hand())
+def test_the_release_accepts_default_and_pinned_jobs(configure, tmp_path, release):
+    synthetic_corpus.write_corpus(tmp_path / FOLDER)
+    recipes = [*default_jobs(release), *pinned_jobs(release), *planned_jobs(configure, release)]
+    requests = [
+        launched_request(recipe, tmp_path / "job", release, tokenizer=can_be_built(recipe, release))
+        for recipe in recipes
+    ]
+    replies = ask_megatron(requests, release)
+    assert refusals(recipes, replies) == []
+    for recipe, reply in zip(recipes, replies, strict=True):
+        model = recipe.model
+        chunks = [[model.decoder_layers]] if model.decoder_layers else recipe.chunk_layers
+        assert reply["dp"] == recipe.layout.dp, label(recipe)
+        assert reply["chunk_layers"] == [list(rank) for rank in chunks], label(recipe)
+        if "vocab" in reply:
+            check_tokenizer(recipe, reply)
+
+
+def check_tokenizer(recipe, reply):
+    """Assert that the tokenizer fits the model, and has the tokens that its dataset masks with."""
+    model, ids = recipe.model, reply["token_ids"]
+    if model.architecture == "decoder" and not recipe.training.data:
+        assert reply["vocab"] == model.vocab, label(recipe)
+    assert reply["vocab"] <= reply["padded_vocab"] >= model.vocab, label(recipe)
+    if model.architecture == "encoder":
+        assert None not in [ids.get(name) for name in ("mask", "cls", "sep", "pad")], label(recipe)
+    if model.architecture == "encoder_decoder":
+        assert None not in [ids.get(name) for name in ("bos", "eos", "pad")], label(recipe)
+        assert len(ids["additional_special_tokens_ids"]) >= 16, label(recipe)

@@ -1,0 +1,95 @@
+"""What many_runs.py can change in its ranks, to reach paths that a tiny model on a CPU misses."""
+
+import functools
+import json
+import shutil
+from unittest import mock
+
+import torch
+from megatron.core import dist_checkpointing
+from megatron.core import optimizer as megatron_optimizer
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedBase
+from megatron.core.optimizer import distrib_optimizer
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+from configurator.train import checkpoints, loop, optimization, transformer_config
+from configurator.train.shards import optimizer_parts
+from configurator.train.weights import sharded_weights, sharding_metadata
+
+
+def small_buckets():
+    """A tiny model then has a dozen, as a real one does."""
+    optimization.DistributedDataParallelConfig = functools.partial(
+        optimization.DistributedDataParallelConfig, bucket_size=20_000
+    )
+
+
+def also_save_through_megatron():
+    """Save twice more, in the `fully_reshardable` form: as format 1 did, and with our fix."""
+    real_save = checkpoints.save
+    fixed = DistributedOptimizer.sharded_param_state_fully_reshardable
+    metadata = {"distrib_optim_sharding_type": "fully_reshardable"}
+
+    def save(parent, recipe, progress, chunks, optimizer):
+        folder = real_save(parent, recipe, progress, chunks, optimizer)
+        for name, method in (("format-1", fixed.__wrapped__), ("fixed", fixed)):
+            weights, other = sharded_weights(chunks), parent.parent / name / folder.name
+            state = [
+                method(part, weights, metadata=metadata | sharding_metadata())
+                for part in optimizer_parts(optimizer)
+            ]
+            shards = [x for x in nested_values(state) if isinstance(x, ShardedBase)]
+            other.mkdir(parents=True, exist_ok=True)
+            dist_checkpointing.save({"weights": weights, "optimizer": shards}, str(other))
+            if torch.distributed.get_rank() == 0:
+                shutil.copy(folder / "recipe.yaml", other)
+                described = json.loads((folder / "checkpoint.json").read_text())
+                (other / "checkpoint.json").write_text(json.dumps(described | {"format": 1}))
+        return folder
+
+    checkpoints.save = save
+
+
+class FusedAdam(torch.optim.Optimizer):
+    """Keeps its state as Transformer Engine's and Apex's do: one step count for a group."""
+
+    def __init__(self, params, lr, weight_decay, betas, eps, **_):
+        defaults = {"lr": lr, "weight_decay": weight_decay, "betas": betas, "eps": eps}
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            step = group["step"] = group.get("step", 0) + 1
+            beta1, beta2 = group["betas"]
+            for weight in group["params"]:
+                state = self.state[weight]
+                mean = state.setdefault("exp_avg", torch.zeros_like(weight))
+                square = state.setdefault("exp_avg_sq", torch.zeros_like(weight))
+                mean.lerp_(weight.grad, 1 - beta1)
+                square.lerp_(weight.grad.square(), 1 - beta2)
+                scale = (square / (1 - beta2**step)).sqrt() + group["eps"]
+                update = mean / (1 - beta1**step) / scale + group["weight_decay"] * weight
+                weight.sub_(group["lr"] * update)
+
+
+def as_on_a_gpu():
+    """For a GPU's recipe: its initialisation, fused Adam, fusions and closing report."""
+    megatron_optimizer.USING_PYTORCH_OPTIMIZER, megatron_optimizer.Adam = False, FusedAdam
+    distrib_optimizer.Adam = FusedAdam
+    torch.cuda.mem_get_info = lambda: (70 * 2**30, 80 * 2**30)
+    torch.cuda.memory_reserved = torch.cuda.max_memory_reserved = lambda: 9 * 2**30
+    real_config = transformer_config.transformer_config
+    fusions = "activation_func", "bias_activation_fusion", "bias_dropout_fusion"
+    fusions += ("gradient_accumulation_fusion",)  # the rest need Transformer Engine
+
+    def with_fusions(recipe, *, with_engine):
+        # Without its checks, which would ask for Transformer Engine.
+        with mock.patch.object(transformer_config.TransformerConfig, "__post_init__"):
+            fields = vars(real_config(recipe, with_engine=True))
+        config = real_config(recipe, with_engine=with_engine)
+        vars(config).update({name: fields[name] for name in fusions})
+        return config
+
+    loop.transformer_config = with_fusions

@@ -1,0 +1,175 @@
+"""The fixes that a job of Megatron-LM or Bridge carries, on the installed megatron-core."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from configurator.megatron.releases import at_least
+from configurator.recipes.schema import MEGATRON_RELEASES
+from tests.support.megatron_wheels import python_path
+from tests.support.processes import ENV, LATE_STOP
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def run_in_job(configure):
+    """Runs Python as the job's launch.sh would; `fixed=False` leaves the fixes out."""
+    assert configure("model=llama_tiny engine=megatron-lm gpu=cpu gpus=1 out=job").code == 0
+
+    def run(program, *, fixed=True, own_path=""):
+        Path("program.py").write_text(program)
+        path = os.pathsep.join(filter(None, ["job/megatron_fixes" if fixed else "", own_path]))
+        return subprocess.run(
+            [sys.executable, "program.py"],
+            env=ENV | {"PYTHONPATH": path},
+            capture_output=True,
+            text=True,
+            start_new_session=True,
+            timeout=120,
+        )
+
+    return run
+
+
+STOP_AFTER_A_SAVE = """
+import os, signal, time
+if __name__ == "__main__":
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
+    signal.signal(signal.SIGTERM, lambda *_: print("asked to stop"))
+    results = filesystem_async._get_write_results_queue()
+    os.killpg(0, signal.SIGTERM)
+    time.sleep(1)
+    results.put("saved")
+    print(results.get())
+"""
+
+
+def test_the_manager_of_saves_outlives_a_stop_of_the_process_group(run_in_job):
+    assert run_in_job(STOP_AFTER_A_SAVE).stdout == "asked to stop\nsaved\n"
+    assert run_in_job(STOP_AFTER_A_SAVE, fixed=False).stdout == "asked to stop\n"
+
+
+def test_the_manager_of_saves_does_not_outlive_its_rank(run_in_job):
+    killed = STOP_AFTER_A_SAVE.replace("os.killpg(0, signal.SIGTERM)", "os.abort()")
+    assert run_in_job(killed).returncode < 0  # it returns only once nothing holds its output
+
+
+def test_a_stop_does_not_kill_a_rank_that_is_exiting(run_in_job):
+    rank = "import signal; signal.signal(signal.SIGTERM, lambda *_: None)" + LATE_STOP
+    assert run_in_job(rank).returncode == 0
+    assert run_in_job(rank, fixed=False).returncode == -signal.SIGTERM
+    assert run_in_job(LATE_STOP).returncode == -signal.SIGTERM  # it never caught the signal
+
+
+FAIL_WITH_LOADERS = """
+import signal
+from torch.utils.data import DataLoader
+ignore_stops = lambda _: signal.signal(signal.SIGTERM, lambda *_: None)  # as Megatron's do
+batches = iter(DataLoader(range(99), num_workers=2, worker_init_fn=ignore_stops))
+next(batches), next(batches)
+raise MemoryError
+"""
+
+
+def test_a_rank_that_fails_exits_though_its_loaders_ignore_stops(run_in_job):
+    done = run_in_job(FAIL_WITH_LOADERS)
+    assert done.returncode == 1 and done.stderr.endswith("MemoryError\n")
+
+
+WITH_OPTIMIZER = """
+import os
+from pathlib import Path
+from configurator.files.recipe_file import read_recipe
+from configurator.train import rank, supervisor
+from configurator.train.session import Options, session_of
+
+port = str(supervisor.free_port())
+os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+recipe = read_recipe(Path("sharded"))
+with rank.process_group(recipe):
+    from configurator.train import checkpoints, loop
+    trainer = loop.Trainer(session_of(recipe, Options(out=Path("run"))))
+    checkpoints._make_state(trainer.optimizer, 1)
+    (optimizer,) = trainer.optimizer.chained_optimizers
+"""
+LOAD_SHIFTED = """
+    weights = [x for buffer in optimizer.buffers for x in buffer.param_index_map]
+    type(optimizer)._set_main_param_and_optimizer_states = lambda *_: None
+    for shift in (0, 128):
+        state = [{"param": x.detach().float().roll(shift)} for x in weights]
+        optimizer.load_parameter_state_from_fully_reshardable(dict(enumerate(state)))
+        print("loaded", shift)
+"""
+
+
+def test_shifted_master_weights_are_refused_with_the_way_to_repair_them(configure, run_in_job):
+    assert configure("model=llama_tiny gpu=cpu gpus=1 zero=1 precision=bf16 out=sharded").code == 0
+    done = run_in_job(WITH_OPTIMIZER + LOAD_SHIFTED)
+    assert done.stdout == "loaded 0\n" and "python -m configurator.train.repair" in done.stderr
+
+
+LOAD_UNDER_OTHER_EXPERTS = """
+    saved = optimizer.sharded_param_state_dp_reshardable({})
+    trainer.chunks[0].config.expert_model_parallel_size = 2
+    sizes = {"per_bucket_numel": saved["per_bucket_numel"].data}
+    optimizer.load_parameter_state_from_dp_reshardable(sizes)
+"""
+
+
+def test_state_that_was_saved_under_another_ep_is_refused(configure, run_in_job):
+    assert configure("model=llama_tiny gpu=cpu gpus=1 zero=1 out=sharded").code == 0
+    error = run_in_job(WITH_OPTIMIZER + LOAD_UNDER_OTHER_EXPERTS).stderr
+    assert "saved with ep=1 etp=1, and cannot be loaded with ep=2 etp=1" in error
+
+
+def test_the_users_own_sitecustomize_still_runs(run_in_job):
+    Path("own").mkdir()
+    Path("own/sitecustomize.py").write_text("print(__name__)")
+    done = run_in_job("import sys; print('torch' in sys.modules)", own_path="own")
+    assert (done.stdout, done.stderr) == ("sitecustomize\nFalse\n", "")
+
+
+LIST_PATCHES = """
+import importlib.util, sitecustomize
+from configurator.train import without_triton
+without_triton.apply()
+for name in sitecustomize._FIXES:
+    if importlib.util.find_spec(name):
+        module = importlib.import_module(name)
+        for owner in (module, *(x for x in vars(module).values() if isinstance(x, type))):
+            for key, value in vars(owner).items():
+                if getattr(value, "__globals__", None) is vars(sitecustomize):
+                    print(owner.__name__ if key == "__init__" else key.strip("_"))
+"""
+# What is patched, and the first release that has no need of it.
+PATCHES = {
+    "send_forward_recv_forward": "0.18",
+    "add_special_tokens": "0.18",
+    "get_write_results_queue": "0.20",
+    "sharded_param_state_fully_reshardable": "0.20",
+    **dict.fromkeys(
+        (
+            "load_parameter_state_from_fully_reshardable",
+            "sharded_param_state_dp_reshardable",
+            "load_parameter_state_from_dp_reshardable",
+            "checkpoint",
+            "ColumnParallelLinear",
+            "RowParallelLinear",
+            "SequentialMLP",
+            "TEGroupedMLP",
+        )
+    ),
+}
+
+
+@pytest.mark.parametrize("release", MEGATRON_RELEASES)
+def test_each_release_imports_and_gets_only_the_patches_that_it_needs(run_in_job, release):
+    done = run_in_job(LIST_PATCHES, own_path=python_path(release))
+    assert done.returncode == 0, done.stderr
+    needed = {name for name, fixed in PATCHES.items() if not (fixed and at_least(release, fixed))}
+    assert set(done.stdout.split()) == needed
