@@ -38,7 +38,7 @@ def save_seconds(recipe: Recipe) -> int:
 def node_files(
     command: Command, cluster: Cluster, comments: Sequence[str], *, as_rank: bool = False
 ) -> dict[str, str]:
-    """launch.sh and the engine's files. With `as_rank`, the script is one rank, not one node."""
+    """Return launch.sh and the engine's files. With `as_rank`, it starts a rank, not a node."""
     lines = [
         "set -euo pipefail",
         "",
