@@ -50,6 +50,19 @@ class OneOf:
             )
 
 
+@dataclass(frozen=True)
+class Letters:
+    allowed: str
+    most: int
+
+    def check(self, key: str, value: Any) -> None:
+        if not (0 < len(value) <= self.most and set(value) <= set(self.allowed)):
+            raise FieldError(
+                f"{key}={shown(value)} must be 1 to {self.most:,} of the letters "
+                f"{' '.join(self.allowed)}."
+            )
+
+
 class Printable:
     def check(self, key: str, value: Any) -> None:
         if not (value.isprintable() and 0 < len(value) <= 255):
@@ -62,7 +75,7 @@ class FieldType:
 
     kind: Any
     optional: bool
-    limits: tuple[Range | OneOf | Printable, ...]
+    limits: tuple[Range | OneOf | Letters | Printable, ...]
 
 
 def field_type(annotation: Any) -> FieldType:

@@ -5,141 +5,39 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 from configurator.errors import shown
-from configurator.fields import Checked, FieldError, OneOf, Printable, Range, rarely_set
+from configurator.fields import Checked, FieldError, OneOf, Range, rarely_set
 from configurator.recipes.durations import duration_seconds
+from configurator.recipes.limits import MAX_BATCH as MAX_BATCH
+from configurator.recipes.limits import MAX_GPUS as MAX_GPUS
+from configurator.recipes.limits import MAX_GPUS_PER_NODE as MAX_GPUS_PER_NODE
+from configurator.recipes.limits import MAX_LAYERS as MAX_LAYERS
+from configurator.recipes.limits import (
+    Batch,
+    Degree,
+    Depth,
+    DepthOrZero,
+    Length,
+    Name,
+    Positive,
+    Probability,
+    Rate,
+    Share,
+    Small,
+    Steps,
+    StepsOrZero,
+)
+from configurator.recipes.model import Model as Model
+from configurator.recipes.sections import RopeScaling as RopeScaling
 from configurator.secrets import is_secret_variable
 
 # The latest of each series that we test against. It stands for its whole series.
 MEGATRON_RELEASES = ("0.16.1", "0.17.1", "0.18.2", "0.19.2", "0.20.1", "0.21.0")
-
-MAX_GPUS = 2**20
-MAX_GPUS_PER_NODE = 1024
-MAX_LAYERS = 1024
-MAX_BATCH = 2**20
-
-Name = Annotated[str, Printable()]
-Depth = Annotated[int, Range(1, MAX_LAYERS)]
-DepthOrZero = Annotated[int, Range(0, MAX_LAYERS)]
-Width = Annotated[int, Range(1, 2**20)]
-WidthOrZero = Annotated[int, Range(0, 2**20)]
-Heads = Annotated[int, Range(1, 4096)]
-Vocabulary = Annotated[int, Range(2, 2**24)]
-Length = Annotated[int, Range(1, 2**26)]
-Degree = Annotated[int, Range(1, MAX_GPUS)]
-Batch = Annotated[int, Range(1, MAX_BATCH)]
-Steps = Annotated[int, Range(1, 10**12)]
-StepsOrZero = Annotated[int, Range(0, 10**12)]
-Share = Annotated[float, Range(0, 1)]
-Probability = Annotated[float, Range(0, 0.9999)]
-Small = Annotated[float, Range(1e-30, 1)]
-Positive = Annotated[float, Range(1e-6, 10**12)]
-Rate = Annotated[float, Range(0.001, 10**7)]
 
 RECOMPUTE_MODES = ("none", "selective", "full")
 OFFLOAD_MODES = ("none", "optimizer", "parameters")  # each includes those before it
 ENGINES = ("megatron-core", "megatron-lm", "bridge", "deepspeed", "lightning")
 LAUNCHERS = ("torchrun", "slurm", "sagemaker", "kubeflow")
 GENERATIONS = ("volta", "ampere", "ada", "hopper", "blackwell", "blackwell-ultra", "other", "cpu")
-
-
-@dataclass(frozen=True, kw_only=True)
-class RopeScaling(Checked):
-    kind: Annotated[str, OneOf("llama3", "linear", "dynamic", "yarn", "longrope")]
-    factor: Positive
-    original_positions: Length | None = None
-    # Of YaRN, as transformers names them.
-    beta_fast: Positive = rarely_set(32.0)
-    beta_slow: Positive = rarely_set(1.0)
-    truncate: bool = rarely_set(True)
-    attention_factor: Positive | None = rarely_set(None)  # None: 0.1 ln(factor) + 1
-
-
-@dataclass(frozen=True, kw_only=True)
-class Model(Checked):
-    """A transformer, as data. Nothing outside `recipes` looks at `family` or `name`."""
-
-    name: Name
-    family: Name
-    architecture: Annotated[str, OneOf("decoder", "encoder", "encoder_decoder")] = "decoder"
-    layers: Depth  # of the encoder, where there are two stacks
-    decoder_layers: DepthOrZero = 0
-    hidden: Width
-    heads: Heads
-    kv_heads: Heads
-    head_dim: Width
-    ffn: Width
-    vocab: Vocabulary
-    padded_vocab: Vocabulary | None = None  # set by the first layout, then kept
-    max_positions: Length
-    tied: bool
-    activation: Annotated[str, OneOf("gelu", "gelu_tanh", "relu", "relu2", "silu")]
-    gated: bool = False
-    norm: Annotated[str, OneOf("layernorm", "rmsnorm")]
-    norm_eps: Small = 1e-5
-    norm_placement: Annotated[str, OneOf("before", "after", "both")] = "before"
-    zero_centered_norm: bool = False
-    qk_norm: bool = False
-    qkv_bias: bool = False
-    attention_out_bias: bool = False
-    ffn_bias: bool = False
-    output_bias: bool = False
-    position: Annotated[str, OneOf("learned", "rope", "relative")]
-    rope_theta: Positive = 10000.0
-    rope_theta_in_window: Positive | None = None
-    rope_fraction: Annotated[float, Range(0.01, 1)] = 1.0
-    rope_scaling: RopeScaling | None = None
-    relative_buckets: Width = 32
-    relative_max_distance: Length = 128
-    sliding_window: Length | None = None
-    full_attention_every: Depth | None = None
-    attention_scale: Positive | None = None  # None: 1 / sqrt(head_dim)
-    attention_softcap: Positive | None = None
-    logit_softcap: Positive | None = None
-    scaled_embeddings: bool = False
-    experts: Annotated[int, Range(0, 4096)] = 0
-    top_k: Annotated[int, Range(0, 4096)] = 0
-    expert_ffn: Width | None = None  # None: ffn
-    shared_expert_ffn: WidthOrZero = 0
-    shared_expert_gate: bool = False
-    normalize_top_k: bool = True
-    token_types: WidthOrZero = 0
-    sentence_head: bool = False
-    dropout: Probability = 0.0
-    attention_dropout: Probability | None = None  # None: dropout
-    init_std: Small = 0.02
-
-    def _check_together(self) -> None:
-        if self.heads % self.kv_heads:
-            raise FieldError(f"kv_heads={self.kv_heads} must divide the {self.heads} heads.")
-        if (self.architecture == "encoder_decoder") != (self.decoder_layers > 0):
-            raise FieldError(
-                f"decoder_layers={self.decoder_layers} must be above 0 for an encoder-decoder, "
-                f"and 0 otherwise; this model's architecture is {self.architecture}."
-            )
-        if self.experts and not 1 <= self.top_k <= self.experts:
-            raise FieldError(f"top_k={self.top_k} must be from 1 to the {self.experts} experts.")
-        if self.experts and self.architecture != "decoder":
-            raise FieldError(f"experts={self.experts} needs a decoder-only model.")
-        for name in ("top_k", "expert_ffn", "shared_expert_ffn"):
-            if getattr(self, name) and not self.experts:
-                raise FieldError(f"{name}={getattr(self, name)} needs model.experts above 0.")
-        if self.padded_vocab is not None and self.padded_vocab < self.vocab:
-            raise FieldError(f"padded_vocab={self.padded_vocab} is below vocab={self.vocab}.")
-        if self.position == "rope" and self.head_dim % 2:
-            raise FieldError(f"head_dim={self.head_dim} must be even for rotary positions.")
-
-    @property
-    def active_ffn(self) -> int:
-        """The width of the FFN that is in use: an expert's, where there are experts."""
-        return self.expert_ffn or self.ffn
-
-    @property
-    def score_dropout(self) -> float:
-        return self.dropout if self.attention_dropout is None else self.attention_dropout
-
-    def window_at(self, seq: int) -> int | None:
-        """The sliding window, unless sequences of this length fit inside it."""
-        return self.sliding_window if self.sliding_window and self.sliding_window < seq else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,6 +98,8 @@ class Training(Checked):
     optimizer: Optimizer = field(default_factory=Optimizer)
     schedule: Schedule = field(default_factory=Schedule)
     expert_balance_loss: Share = 0.01
+    selection_bias_rate: Share = rarely_set(0.001)  # what a step adds to an idle expert's bias
+    mtp_loss: Share = rarely_set(0.1)  # the weight of the prediction layers' mean loss
     mask_probability: Annotated[float, Range(0.01, 0.99)] = 0.15
     tokenizer: str | None = None
     data: tuple[DataSource, ...] = ()  # empty: synthetic
@@ -326,6 +226,8 @@ class Layout(Checked):
     recompute_layers: Depth | None = None  # None: all of them
     offload: Annotated[str, OneOf(*OFFLOAD_MODES)] = rarely_set("none")
     chunk_layers: tuple[tuple[DepthOrZero, ...], ...] | None = None  # [rank][chunk]; None at pp 1
+    # The prediction layers stand on the rank before the last, and the last chunk has only the loss.
+    mtp_before_loss: bool = rarely_set(False)
 
     @property
     def name(self) -> str:

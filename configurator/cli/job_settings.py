@@ -31,7 +31,8 @@ from configurator.planning.ranking import Top
 from configurator.planning.request import MAX_DAYS, SIZINGS, Request, resolve, with_launch
 from configurator.recipes.family import Family, Preset
 from configurator.recipes.hardware import cluster_with
-from configurator.recipes.schema import Rate, Recipe
+from configurator.recipes.limits import Rate
+from configurator.recipes.schema import Recipe
 
 if TYPE_CHECKING:
     from configurator.review.imported import Imported

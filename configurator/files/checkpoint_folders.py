@@ -10,7 +10,8 @@ from configurator.errors import InputError, named_in
 from configurator.fields import Checked, from_mapping
 from configurator.files.reading import read_json, take_format
 from configurator.files.recipe_file import read_recipe, recipe_text
-from configurator.recipes.schema import Model, Recipe, StepsOrZero
+from configurator.recipes.limits import StepsOrZero
+from configurator.recipes.schema import Model, Recipe
 
 FORMAT = 2
 PROGRESS_FILE = "checkpoint.json"

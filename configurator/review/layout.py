@@ -9,7 +9,8 @@ from configurator.layouts.rules import data_parallel
 from configurator.layouts.splits import ChunkLayers
 from configurator.megatron import pairs
 from configurator.megatron.settings import LAYOUT
-from configurator.recipes.schema import MAX_LAYERS, Degree, Layout
+from configurator.recipes.limits import Degree
+from configurator.recipes.schema import MAX_LAYERS, Layout
 from configurator.review.flags import Flags
 from configurator.review.settings import read_config
 

@@ -22,7 +22,8 @@ from configurator.huggingface.weight_files import check_weights
 from configurator.planning.check import judge
 from configurator.planning.ranking import Candidate
 from configurator.recipes import machine as this_machine
-from configurator.recipes.schema import Recipe, Steps
+from configurator.recipes.limits import Steps
+from configurator.recipes.schema import Recipe
 from configurator.report.plan_data import substitution_lines
 from configurator.sizing.overrides import with_overrides
 from configurator.train import machine, rank, supervisor

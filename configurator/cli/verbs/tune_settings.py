@@ -16,7 +16,7 @@ from configurator.fields import Range, checked_as
 from configurator.files.reading import user_path
 from configurator.layouts.columns import AXES
 from configurator.recipes.durations import duration_seconds
-from configurator.recipes.schema import Name
+from configurator.recipes.limits import Name
 from configurator.tune.loop import Limits
 from configurator.tune.paddle import PaddleJob, read_paddle_job
 from configurator.tune.records import Metric

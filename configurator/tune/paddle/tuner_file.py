@@ -10,7 +10,7 @@ from configurator.cost.calibration import Calibration
 from configurator.errors import InputError, match_name, named_in, shown
 from configurator.fields import Range, checked_as
 from configurator.files.reading import read_json
-from configurator.recipes import schema
+from configurator.recipes import limits, schema
 from configurator.recipes.schema import Recipe
 from configurator.tune.paddle.run_cmd import PASSED_KEYS, STAGES, Command, RunCmd
 from configurator.tune.paddle.shortlist import shortlist
@@ -31,12 +31,12 @@ _Count = Annotated[int, Range(1, 10**18)]
 _Stage = Annotated[int, Range(0, 3)]
 _Seconds = Annotated[float, Range(0.001, 10**9)]
 _MODEL_KEYS = {
-    "num_layers": ("layers", schema.Depth),
-    "hidden_size": ("hidden", schema.Width),
-    "num_attention_heads": ("heads", schema.Heads),
-    "vocab_size": ("vocab", schema.Vocabulary),
-    "intermediate_size": ("ffn", schema.Width),
-    "num_key_value_heads": ("kv_heads", schema.Heads),
+    "num_layers": ("layers", limits.Depth),
+    "hidden_size": ("hidden", limits.Width),
+    "num_attention_heads": ("heads", limits.Heads),
+    "vocab_size": ("vocab", limits.Vocabulary),
+    "intermediate_size": ("ffn", limits.Width),
+    "num_key_value_heads": ("kv_heads", limits.Heads),
 }
 _SEQ_KEYS = ("seq_length", "max_seq_length", "max_sequence_length")  # Paddle reads all three
 _SECTIONS = {
@@ -173,9 +173,9 @@ def _is_auto(value: Any) -> bool:
 def _training(model_cfg: Mapping[str, Any]) -> dict[str, Any]:
     training = {}
     if not _is_auto(gbs := model_cfg.get("global_batch_size", "auto")):
-        training["gbs"] = checked_as("model_cfg.global_batch_size", gbs, schema.Batch)
+        training["gbs"] = checked_as("model_cfg.global_batch_size", gbs, limits.Batch)
     for key in (key for key in _SEQ_KEYS if key in model_cfg):
-        seq = checked_as(f"model_cfg.{key}", model_cfg[key], schema.Length)
+        seq = checked_as(f"model_cfg.{key}", model_cfg[key], limits.Length)
         if training.setdefault("seq", seq) != seq:
             raise InputError(
                 f"model_cfg.{key}={seq} differs from the sequence length {training['seq']} "
@@ -196,7 +196,7 @@ def _metric(section: Mapping[str, Any]) -> Metric:
     key = "metric_cfg.OptimizationDirection"
     direction = checked_as(key, section["OptimizationDirection"], str)
     return Metric(
-        name=checked_as("metric_cfg.name", section["name"], schema.Name),
+        name=checked_as("metric_cfg.name", section["name"], limits.Name),
         maximize=match_name(key, direction, ("Maximize", "Minimize")) == "Maximize",
     )
 
