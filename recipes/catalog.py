@@ -3,20 +3,46 @@
 from configurator.errors import match_name
 from configurator.recipes import (
     bert,
+    deepseek,
+    ernie,
     gemma,
+    glm,
     gpt3,
+    gpt_oss,
     llama,
     mistral,
     mixtral,
     mt5,
     nemotron,
+    nemotron_h,
+    olmo,
     qwen,
+    qwen_next,
     starcoder,
     t5,
 )
 from configurator.recipes.family import Family, Preset
 
-_MODULES = (gpt3, llama, mistral, mixtral, gemma, nemotron, starcoder, qwen, bert, t5, mt5)
+_MODULES = (
+    gpt3,
+    llama,
+    mistral,
+    mixtral,
+    gemma,
+    nemotron,
+    starcoder,
+    qwen,
+    qwen_next,
+    nemotron_h,
+    deepseek,
+    glm,
+    gpt_oss,
+    ernie,
+    olmo,
+    bert,
+    t5,
+    mt5,
+)
 
 FAMILIES: dict[str, Family] = {
     **{module.FAMILY.name: module.FAMILY for module in _MODULES},
