@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from configurator.errors import shown
-from configurator.recipes.schema import Kernels, Recipe
+from configurator.recipes.schema import Kernels, Model, Recipe
 
 MAX_FUSED_HEAD_DIM = 256
 _MAX_CUDNN_HEAD_DIM = 128  # on every GPU that has the kernel
@@ -45,6 +45,12 @@ def _fuses_activation(recipe: Recipe) -> bool:
     return is_gelu and has_kernel and not model.experts
 
 
+def _has_rope_kernel(model: Model) -> bool:
+    """Latent attention has a kernel of its own, which is for YaRN alone."""
+    is_yarn = model.rope_scaling is not None and model.rope_scaling.kind == "yarn"
+    return is_yarn or not model.latent_attention
+
+
 def _overlaps_tp(recipe: Recipe) -> bool:
     # The user buffers are bf16, hold one dense layer's shapes and rely on NVLink multicast.
     model, gpu = recipe.model, recipe.cluster.gpu
@@ -78,7 +84,7 @@ def _usual(recipe: Recipe) -> dict[str, Any]:
         # Megatron's grouped experts refuse to have biases fused with dropout.
         "fused_bias_dropout": (on_gpu or recipe.launch.engine != "megatron-core")
         and not (model.experts and model.ffn_bias),
-        "fused_rope": on_gpu if model.position == "rope" else None,
+        "fused_rope": on_gpu and _has_rope_kernel(model) if model.position == "rope" else None,
         # Megatron withdrew Transformer Engine's kernel as unstable, and its own takes more memory.
         "loss": "plain",
         "dispatcher": "alltoall" if model.experts else None,

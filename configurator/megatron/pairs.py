@@ -1,17 +1,26 @@
 """Choices that take several of Megatron's settings. Each is written and read side by side."""
 
-import itertools
 import re
 from typing import Any
 
-from configurator.errors import InputError
-from configurator.layouts.splits import ChunkLayers
+from configurator.megatron.layer_patterns import chunks_in as chunks_in
+from configurator.megatron.layer_patterns import layout_string as layout_string
 from configurator.megatron.releases import at_least
 from configurator.megatron.setting import Config, FlagValues
 from configurator.recipes.schema import MAX_LAYERS, Model
-from configurator.recipes.yarn import yarn_attention_factor, yarn_mscale
+from configurator.recipes.yarn import (
+    latent_mscales,
+    yarn_attention_factor,
+    yarn_mscale,
+    yarn_softmax_factor,
+)
 
-POSITION_TYPES = {"learned": "learned_absolute", "rope": "rope", "relative": "relative"}
+POSITION_TYPES = {
+    "learned": "learned_absolute",
+    "rope": "rope",
+    "relative": "relative",
+    "none": "none",
+}
 ACTIVATION_FLAGS = ("--swiglu", "--quick-geglu", "--squared-relu")
 ZERO_FIELDS = ("use_distributed_optimizer", "use_megatron_fsdp", "data_parallel_sharding_strategy")
 LLAMA3_FACTOR, LLAMA3_POSITIONS = 8.0, 8192  # Megatron's default factor, and its only length
@@ -19,7 +28,7 @@ LLAMA3_FACTOR, LLAMA3_POSITIONS = 8.0, 8192  # Megatron's default factor, and it
 # by the same release, since stored jobs for earlier ones have trained with plain RoPE.
 YARN_SINCE = "0.19"
 _FSDP_STRATEGIES = {1: "optim", 2: "optim_grads", 3: "optim_grads_params"}
-_MAX_LAYOUT_LETTERS = 8 * MAX_LAYERS
+YARN_POSITIONS = 4096  # Megatron's default for the length before scaling
 
 
 def activation_flags(activation: str, config: Config, _release: str) -> FlagValues:
@@ -37,17 +46,21 @@ def activation_flags(activation: str, config: Config, _release: str) -> FlagValu
 
 def activation_of(swiglu: bool, geglu: bool, relu2: bool) -> dict[str, Any]:
     """Return the fields of a `Model` for `ACTIVATION_FLAGS`."""
-    activation = "silu" if swiglu else "relu2" if relu2 else "gelu"
+    activation = "silu" if swiglu else "relu2" if relu2 else "quick_gelu" if geglu else "gelu"
     return {"activation": activation, "gated": swiglu or (geglu and not relu2)}
 
 
 def can_run_yarn(model: Model, release: str) -> bool:
+    if model.latent_attention:  # which has a YaRN of its own
+        return True
     return at_least(release, YARN_SINCE) and model.rope_fraction == 1  # it rotates whole heads
 
 
 def position_config(model: Model, release: str) -> Config:
     """Return the settings of the positions. A scaling that Megatron lacks leaves plain RoPE."""
     config: dict[str, Any] = {"position_embedding_type": POSITION_TYPES[model.position]}
+    if model.latent_attention:
+        return {**config, **_latent_rope_config(model)}
     scaling = model.rope_scaling if model.position == "rope" else None
     if scaling and scaling.kind == "llama3":
         config |= {"rope_scaling": True, "rope_scaling_factor": scaling.factor}
@@ -91,12 +104,70 @@ def _yarn_of(config: Config) -> dict[str, Any]:
         "kind": "yarn",
         "factor": factor,
         # Megatron-LM fills in these three defaults after it has parsed its flags.
-        "original_positions": config["yarn_original_max_position_embeddings"] or 4096,
+        "original_positions": config["yarn_original_max_position_embeddings"] or YARN_POSITIONS,
         "beta_fast": config["yarn_beta_fast"] or 32.0,
         "beta_slow": config["yarn_beta_slow"] or 1.0,
         "truncate": config["yarn_correction_range_round_to_int"],
         "attention_factor": None if scales == (1, 0) else yarn_attention_factor(factor, *scales),
     }
+
+
+def _latent_rope_config(model: Model) -> Config:
+    scaling = model.rope_scaling
+    if not scaling or scaling.kind != "yarn":
+        # The default is YaRN by 40, whose factor would reach the softmax under either type.
+        return {"rope_type": "rope", "rotary_scaling_factor": 1.0}
+    softmax_factor = model.attention_scale * model.head_dim**0.5 if model.attention_scale else 1
+    mscale, all_dim = latent_mscales(scaling.factor, scaling.attention_factor, softmax_factor)
+    return {
+        "rope_type": "yarn",
+        "rotary_scaling_factor": scaling.factor,
+        "mscale": mscale,
+        "mscale_all_dim": all_dim,
+        "original_max_position_embeddings": scaling.original_positions or model.max_positions,
+        "beta_fast": scaling.beta_fast,
+        "beta_slow": scaling.beta_slow,
+    }
+
+
+def latent_attention_of(config: Config) -> dict[str, Any]:
+    """Return the fields of a `Model` that latent attention's flags decide, beside its section."""
+    head_dim = config["qk_head_dim"] + config["qk_pos_emb_head_dim"]
+    factor, all_dim = config["rotary_scaling_factor"], config["mscale_all_dim"]
+    softmax_factor, scales = yarn_softmax_factor(factor, all_dim), (config["mscale"], all_dim)
+    yarn = {
+        "kind": "yarn",
+        "factor": factor,
+        "original_positions": config["original_max_position_embeddings"] or YARN_POSITIONS,
+        "attention_factor": None if scales == (1, 0) else yarn_attention_factor(factor, *scales),
+    }
+    return {
+        "head_dim": head_dim,
+        "position": "rope",  # whatever --position-embedding-type says
+        "rope_fraction": 1.0,
+        "rope_scaling": yarn if config["rope_type"] != "rope" and factor > 1 else None,
+        "attention_scale": None if softmax_factor == 1 else softmax_factor * head_dim**-0.5,
+    }
+
+
+def softmax_comes_first(model: Model) -> bool:
+    """Return `moe_router_pre_softmax`: the weights of the chosen experts are not normalised."""
+    return model.router.scores == "softmax" and (model.top_k == 1 or not model.normalize_top_k)
+
+
+def routing_of(config: Config, top_k: int) -> dict[str, Any]:
+    """Return the fields of a `Model` for the rows of `ROUTER` and `moe_router_pre_softmax`."""
+    scores, top_groups = config["moe_router_score_function"], config["moe_router_group_topk"]
+    router = {
+        "scores": scores,
+        "selection_bias": "buffer" if config["moe_router_enable_expert_bias"] else "none",
+        "groups": (top_groups and config["moe_router_num_groups"]) or 1,
+        "top_groups": top_groups or 1,
+        "scale": config["moe_router_topk_scaling_factor"] or 1.0,
+        "weighs_input": config["moe_apply_probs_on_input"],
+    }
+    normalises = top_k > 1 if scores == "sigmoid" else not config["moe_router_pre_softmax"]
+    return {"router": router, "normalize_top_k": normalises}
 
 
 def whole_if_possible(number: float) -> float:
@@ -146,23 +217,3 @@ def recompute_of(
     """Return a layout's `recompute` and `recompute_layers` for the settings above."""
     is_limited = mode == "full" and method == "block"
     return mode or "none", min(layers, MAX_LAYERS) if layers and is_limited else None
-
-
-def layout_string(chunk_layers: ChunkLayers) -> str:
-    """Return the chunks in the order in which a micro-batch meets them: `Et*7|t*8|t*8|t*7L`."""
-    in_order = itertools.chain.from_iterable(zip(*chunk_layers, strict=True))
-    chunks = [f"t*{layers}" if layers > 1 else "t" * layers for layers in in_order]
-    return "E" + "|".join(chunks) + "L"
-
-
-def chunks_in(text: str) -> list[int] | None:
-    """Return the layers of each chunk of a layout string, or None if it is of another form."""
-    text = text.replace(",", "")
-    for pattern in (r"\(([^()]+)\)\*(\d{1,4})", r"(.)\*(\d{1,4})"):
-        added = sum(len(part) * int(times) for part, times in re.findall(pattern, text))
-        if len(text) + added > _MAX_LAYOUT_LETTERS:
-            raise InputError(
-                f"--pipeline-model-parallel-layout is beyond the limit of {MAX_LAYERS} layers."
-            )
-        text = re.sub(pattern, lambda match: match[1] * int(match[2]), text)
-    return [x.count("t") for x in text.split("|")] if re.fullmatch(r"E[t|]*L", text) else None

@@ -29,6 +29,7 @@ class Setting(NamedTuple):
     since: str = OLDEST  # the first release whose flag reaches the model
     codec: Callable[[Any, Config, str], FlagValues] | None = None  # of value, config and release
     is_costed: bool = True  # false where the estimate does not depend on it
+    usual: Any = None  # the source's value that is Megatron's default, and so is left out
 
     @property
     def flag_name(self) -> str | None:
@@ -37,7 +38,6 @@ class Setting(NamedTuple):
     def value_in(self, recipe: Recipe) -> Any:
         if self.source is None or (self.applies and not self.applies(recipe.model)):
             return None
-        if not isinstance(self.source, str):
-            return self.source(recipe)
-        value = value_at(recipe, self.source)
-        return is_dataclass(value) or value
+        source = self.source
+        value = value_at(recipe, source) if isinstance(source, str) else source(recipe)
+        return None if value == self.usual else is_dataclass(value) or value

@@ -11,9 +11,10 @@ from typing import Any
 from configurator.blocks.ops import SELECTIVE_MODULES
 from configurator.layouts.software import overlaps_tp_of
 from configurator.layouts.splits import is_even
-from configurator.megatron import pairs, run_length
+from configurator.megatron import layer_patterns, pairs, run_length
+from configurator.megatron.architecture_settings import ARCHITECTURE, frequency_setting
 from configurator.megatron.releases import at_least
-from configurator.megatron.setting import Config, FlagValues, Setting
+from configurator.megatron.setting import TRANSFORMER, Config, FlagValues, Setting
 from configurator.recipes.kernels import kernels_of
 from configurator.recipes.schema import Model, Recipe
 from configurator.sizing.counts import padded
@@ -139,7 +140,9 @@ MODEL = (
         lambda r: (window := _window(r)) and pairs.window_size(window),
         codec=lambda x, *_: {"--window-size": x and "{},{}".format(*x)},
     ),
-    Setting("window_attn_skip_freq", lambda r: _window(r) and r.model.full_attention_every),
+    frequency_setting(
+        "window_attn_skip_freq", lambda r: _window(r) and layer_patterns.limited_frequency(r.model)
+    ),
     Setting("softmax_scale", "model.attention_scale", None),
     Setting("normalization", lambda r: NORMALIZATIONS[r.model.norm]),
     Setting("layernorm_epsilon", "model.norm_eps", "--norm-epsilon", is_costed=False),
@@ -174,9 +177,7 @@ MODEL = (
         "moe_shared_expert_gate",
         lambda r: bool(r.model.shared_expert_ffn and r.model.shared_expert_gate),
     ),
-    _of_experts(
-        "moe_router_pre_softmax", lambda r: r.model.top_k == 1 or not r.model.normalize_top_k
-    ),
+    _of_experts("moe_router_pre_softmax", lambda r: pairs.softmax_comes_first(r.model)),
     _of_experts("moe_router_dtype", lambda _: "fp32"),
     # Balanced within each sequence, so that the loss does not depend on the layout.
     _of_experts("moe_router_load_balancing_type", lambda _: "seq_aux_loss"),
@@ -197,6 +198,13 @@ def _fsdp_gradients(recipe: Recipe) -> str | None:
     return "fp32" if recipe.layout.zero > 1 and recipe.training.grad_precision == "fp32" else None
 
 
+def _layout_string(recipe: Recipe) -> str | None:
+    model, chunks = recipe.model, recipe.chunk_layers
+    if is_even(chunks) or model.hybrid_pattern:
+        return None
+    return layer_patterns.layout_string(chunks, model.mtp_layers, recipe.layout.mtp_before_loss)
+
+
 LAYOUT = (
     Setting("tensor_model_parallel_size", "layout.tp"),
     Setting("sequence_parallel", "layout.sequence_parallel"),
@@ -207,13 +215,10 @@ LAYOUT = (
         lambda r: r.layout.vpp if r.layout.vpp > 1 else None,
         codec=_only_if(
             "--num-virtual-stages-per-pipeline-rank",
-            lambda c: not c["pipeline_model_parallel_layout"],
+            lambda c: not (c["pipeline_model_parallel_layout"] or c["hybrid_layer_pattern"]),
         ),
     ),
-    Setting(
-        "pipeline_model_parallel_layout",
-        lambda r: None if is_even(r.chunk_layers) else pairs.layout_string(r.chunk_layers),
-    ),
+    Setting("pipeline_model_parallel_layout", _layout_string),
     # With batched sends, two interleaved stages mix up their tensors without any error.
     Setting("overlap_p2p_comm", lambda r: r.layout.vpp > 1, None),
     Setting("batch_p2p_comm", lambda r: r.layout.vpp == 1, None),
@@ -359,7 +364,7 @@ RUN = (
     _of_run("log_throughput", lambda r: r.model.architecture == "decoder", "logger"),
 )
 
-PLANNED = (*MODEL, *LAYOUT, *PRECISION_AND_KERNELS)  # what is built, and how
+PLANNED = (*MODEL, *ARCHITECTURE, *LAYOUT, *PRECISION_AND_KERNELS)  # what is built, and how
 SETTINGS = {setting.field: setting for setting in (*PLANNED, *RUN)}
 
 
@@ -370,6 +375,7 @@ def megatron_config(recipe: Recipe) -> Config:
     return {
         **config,
         "rotary_base": config["rotary_base"] and pairs.whole_if_possible(config["rotary_base"]),
+        "qk_layernorm": config["qk_layernorm"] and not config["qk_l2_norm"],
         **pairs.position_config(recipe.model, recipe.launch.megatron),
         **pairs.zero_config(layout.zero),
         **pairs.recompute_config(layout.recompute, layout.recompute_layers),
@@ -383,3 +389,10 @@ def section_of(config: Config, section: str) -> dict[str, Any]:
         for field, value in config.items()
         if value is not None and section in SETTINGS[field].sections.split()
     }
+
+
+def transformer_fields(config: Config) -> dict[str, Any]:
+    """Return the arguments of TransformerConfig, or with latent attention MLATransformerConfig."""
+    # That class has a RoPE base of its own, and a query latent unless it is told None.
+    latent = ("rotary_base", "q_lora_rank") if config["multi_latent_attention"] else ()
+    return section_of(config, TRANSFORMER) | {field: config[field] for field in latent}

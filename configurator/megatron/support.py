@@ -16,6 +16,8 @@ _WITHOUT_OWN_ROW = (
     *("scaled_embeddings", "attention_dropout", "experts", "expert_ffn", "shared_expert_ffn"),
     *("shared_expert_gate", "normalize_top_k"),
     *("relative_buckets", "relative_max_distance", "sentence_head"),  # our trainer passes them on
+    *("dense_layers", "ffn_pattern", "attention_pattern", "rope_pattern", "hybrid_pattern"),
+    *("mtp_pattern", "indexer", "mamba", "gated_delta", "attention_sinks", "router"),
 )
 _DESCRIPTIONS = {
     "attention_softcap": "soft-capping of attention scores or logits",
