@@ -32,6 +32,7 @@ from configurator.secrets import is_secret_variable
 
 # The latest of each series that we test against. It stands for its whole series.
 MEGATRON_RELEASES = ("0.16.1", "0.17.1", "0.18.2", "0.19.2", "0.20.1", "0.21.0")
+BRIDGE_MEGATRON = "0.20.1"  # the oldest that Megatron-Bridge brings with it
 
 RECOMPUTE_MODES = ("none", "selective", "full")
 OFFLOAD_MODES = ("none", "optimizer", "parameters")  # each includes those before it
@@ -307,6 +308,11 @@ class Launch(Checked):
     def runs_megatron(self) -> bool:
         """Whether the engine builds Megatron's modules, rather than those of transformers."""
         return self.engine not in ("deepspeed", "lightning")
+
+    def has_megatron(self, first: str) -> bool:
+        """Return whether the job runs only on that release or later ones. Bridge has its own."""
+        own = BRIDGE_MEGATRON if self.engine == "bridge" else self.megatron
+        return MEGATRON_RELEASES.index(own) >= MEGATRON_RELEASES.index(release_named(first))
 
     @property
     def time_limit_seconds(self) -> int | None:

@@ -24,14 +24,16 @@ from configurator.blocks.sublayer import (
 from configurator.recipes.schema import Model
 
 ROPE_PASSES = 2  # it reads and writes
+GATE_PASSES = 3  # it reads twice and writes
 
 
 def self_attention(
-    model: Model, how: Execution, rows: str, *, causal: bool, window: int = 0
+    model: Model, how: Execution, rows: str, *, causal: bool, rope: bool, window: int = 0
 ) -> Block:
     scores = _scores(model, rows, rows, causal=causal, window=window)
-    projection = _projection("linear_qkv", model, how, scores.query, scores.key, scores.value)
-    return _attention(model, how, projection, scores, rope=model.position == "rope")
+    gates = [scores.output] if model.attention_gate else []
+    parts = scores.query, *gates, scores.key, scores.value
+    return _attention(model, how, _projection("linear_qkv", model, how, *parts), scores, rope=rope)
 
 
 def cross_attention(model: Model, how: Execution) -> Block:
@@ -46,7 +48,8 @@ def cross_attention(model: Model, how: Execution) -> Block:
 def _scores(model: Model, query_rows: str, key_rows: str, *, causal: bool, window: int) -> Scores:
     query = Tensor(query_rows, model.heads * model.head_dim, TP, model.heads)
     key = Tensor(key_rows, model.kv_heads * model.head_dim, KV_HEADS, model.kv_heads)
-    return Scores(query, key, key, query, causal, window, dropout=model.score_dropout > 0)
+    dropout, chunked = model.score_dropout > 0, model.chunked_window
+    return Scores(query, key, key, query, causal, window, dropout, chunked)
 
 
 def _projection(name: str, model: Model, how: Execution, *parts: Tensor) -> list[Op]:
@@ -60,19 +63,32 @@ def _projection(name: str, model: Model, how: Execution, *parts: Tensor) -> list
 def _attention(
     model: Model, how: Execution, projections: list[Op], scores: Scores, *, rope: bool
 ) -> Block:
-    hidden = hidden_states(model, scores.query.rows)
-    norm_and_rope = [
-        Elementwise(
-            "qk_norm_and_rope",
-            tensor,
-            passes=NORM_PASSES * model.qk_norm + ROPE_PASSES * rope,
-            parameters=norm_parameters(model, model.head_dim) * model.qk_norm,
-            saved=how.value_bytes * model.qk_norm,
-        )
-        for tensor in (scores.query, scores.key)
-    ]
+    norm_and_rope = [_norm_and_rope(model, how, x, rope=rope) for x in (scores.query, scores.key)]
+    ops = [*projections, *norm_and_rope, scores, *output_projection(model, how, scores.output)]
+    return sublayer("attention", model, how, hidden_states(model, scores.query.rows), ops)
+
+
+def _norm_and_rope(model: Model, how: Execution, tensor: Tensor, *, rope: bool) -> Elementwise:
+    kind = model.qk_norm_kind if model.qk_norm else None
+    has_norm = rope if kind == "l2" else model.qk_norm
+    return Elementwise(
+        "qk_norm_and_rope",
+        tensor,
+        passes=NORM_PASSES * has_norm + ROPE_PASSES * rope,
+        parameters=norm_parameters(model, model.head_dim) * (kind == "head"),
+        split_parameters=norm_parameters(model, tensor.width) * (kind == "whole"),
+        saved=how.value_bytes * has_norm,
+    )
+
+
+def output_projection(model: Model, how: Execution, heads: Tensor) -> list[Op]:
+    """Return what leads from the heads' output back to the hidden states."""
+    sinks = heads.heads * model.attention_sinks
     # The last GEMM shares the output that the scores save, unless it needs it in fp8.
-    cast = Elementwise("cast", scores.output, saved=how.fp8)
-    linear = Linear("linear_proj", scores.output, hidden, model.attention_out_bias, how.fp8)
-    ops = [*projections, *norm_and_rope, scores, cast, *row_parallel(linear)]
-    return sublayer("attention", model, how, hidden, ops)
+    before = Elementwise("cast", heads, saved=how.fp8, split_parameters=sinks)
+    if model.attention_gate:  # the gate stays, and so does the gated output
+        saved = how.value_bytes + how.gemm_input_bytes
+        before = before._replace(name="gate", passes=GATE_PASSES, saved=saved)
+    hidden = hidden_states(model, heads.rows)
+    linear = Linear("linear_proj", heads, hidden, model.attention_out_bias, how.fp8)
+    return [before, *row_parallel(linear)]

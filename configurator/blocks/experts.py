@@ -17,7 +17,7 @@ from configurator.blocks.ops import (
     Op,
     Tensor,
 )
-from configurator.blocks.sublayer import FP8_CAST_PASSES, hidden_states, sublayer
+from configurator.blocks.sublayer import FP8_CAST_PASSES, hidden_states, selective, sublayer
 from configurator.recipes.schema import Model
 
 # Rows are copied four times: into order for sending and for the experts, and back again.
@@ -27,22 +27,30 @@ ROUTER_BYTES = 2 * FP32_BYTES + 1  # a logit, a probability and a choice
 
 def experts(model: Model, how: Execution) -> Block:
     hidden, logits = hidden_states(model, SEQ), Tensor(SEQ, model.experts, SP)
-    routed = Tensor(ROUTED, model.hidden, WHOLE, top_k=model.top_k)
+    routed = Tensor(ROUTED, model.expert_latent or model.hidden, WHOLE, top_k=model.top_k)
     inner = Tensor(ROUTED, model.active_ffn, ETP, top_k=model.top_k)
     first, activation, second = ffn("experts", model, how, routed, inner, model.experts)
     permute_passes = PERMUTE_PASSES + FP8_CAST_PASSES * how.fp8
-    # Megatron recomputes the activation only of grouped experts, and we the norm along with it.
-    norm_module, activation_module = ("layernorm", "moe_act") if how.grouped_gemm else ("", "")
+    counted_bias = model.experts * (model.router.selection_bias == "parameter")
     ops: list[Op] = [
         # The fitted cost of launching the routing stands for this small GEMM too.
         Linear("router", hidden, logits, model.ffn_bias, timed=False, saved=ROUTER_BYTES),
-        Elementwise("permute", routed, permute_passes, saved=how.gemm_input_bytes),
+        Elementwise(
+            "permute", routed, permute_passes, saved=how.gemm_input_bytes, buffers=counted_bias
+        ),
         Collective(TO_EXPERTS_AND_BACK, routed, experts=model.experts),
         first,
-        activation._replace(module=activation_module),
+        activation._replace(module=selective("moe_act", model, how)),
         second,
     ]
+    if model.expert_latent:  # only the routed experts work in it
+        latent, bias = Tensor(SEQ, model.expert_latent, SP), model.ffn_bias
+        ops += [
+            Linear("fc1_latent_proj", hidden, latent, bias, how.fp8),
+            Elementwise("combined", latent, saved=how.gemm_input_bytes),
+            Linear("fc2_latent_proj", latent, hidden, bias, how.fp8),
+        ]
     if model.shared_expert_ffn:
         ops += dense_ffn("shared_experts", model, how, hidden, model.shared_expert_ffn)
         ops += [Elementwise("gate", hidden, parameters=model.hidden * model.shared_expert_gate)]
-    return sublayer("experts", model, how, hidden, ops, norm_module)
+    return sublayer("experts", model, how, hidden, ops, selective("layernorm", model, how))

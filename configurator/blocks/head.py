@@ -31,11 +31,10 @@ def head(model: Model, how: Execution, rows: str) -> Block:
         ops += [Elementwise("sentence_head", hidden, parameters=weights)]
     # Unfused, the loss makes nine passes over fp32 logits, each worth two of 16 bits.
     loss_passes = 2 if how.fused_cross_entropy else 24 / how.value_bytes
-    ops += [
-        Collective(ALL_GATHER, hidden),
-        Linear("output_layer", hidden, logits, model.output_bias, tied=model.tied),
-        Elementwise("loss", logits, loss_passes),
-    ]
+    own = Linear("output_layer", hidden, logits, model.output_bias, tied=model.tied)
+    # Each prediction layer's hidden states pass the same weights.
+    for linear in (*[own._replace(bias=False, tied=True)] * model.mtp_layers, own):
+        ops += [Collective(ALL_GATHER, hidden), linear, Elementwise("loss", logits, loss_passes)]
     return Block("head", tuple(ops))
 
 

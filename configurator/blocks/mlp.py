@@ -29,11 +29,12 @@ def ffn(
     with_gate = inner._replace(width=inner.width * (1 + model.gated))
     # Unfused, the activation and the gating are separate kernels, with two more tensors between.
     unfused = model.gated and not how.fused_activation
+    clamps = model.glu_clamp is not None  # both halves, in kernels of their own
     activation = Elementwise(
         "activation",
         inner,
-        passes=2 + model.gated + 6 * unfused + FP8_CAST_PASSES * how.fp8,
-        saved=how.gemm_input_bytes + 2 * how.value_bytes * unfused,
+        passes=2 + model.gated + 6 * unfused + 8 * clamps + FP8_CAST_PASSES * how.fp8,
+        saved=how.gemm_input_bytes + 2 * how.value_bytes * (unfused + clamps),
     )
     bias, fp8 = model.ffn_bias, how.fp8
     return (

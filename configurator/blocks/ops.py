@@ -58,7 +58,7 @@ class Linear(NamedTuple):
     bias: Number = False
     fp8: Number = False
     experts: Number = 1
-    tied: Number = False  # its weight is the word embeddings
+    tied: Number = False  # its weight is another op's: as a rule, the word embeddings
     timed: bool = True
     saved: Number = 0
     module: str = ""
@@ -74,7 +74,19 @@ class Scores(NamedTuple):
     causal: Number
     window: Number  # the most keys that a query sees; 0: all
     dropout: Number
+    chunked: Number = False  # a query sees only the keys of its own window-sized chunk
     module: str = "core_attn"
+
+
+class Scan(NamedTuple):
+    """A recurrence along the sequence, run a chunk of tokens at a time."""
+
+    input: Tensor  # its `heads` are groups, whose keys and queries several output heads share
+    output: Tensor
+    multiply_adds: Number  # for each token, going forward
+    state_values: Number  # for each token: the states between chunks, which exist for a moment
+    saved: Number = 0
+    module: str = ""
 
 
 class Elementwise(NamedTuple):
@@ -86,6 +98,8 @@ class Elementwise(NamedTuple):
     parameters: Number = 0  # which every GPU holds whole
     saved: Number = 0
     module: str = ""
+    split_parameters: Number = 0  # which tp splits
+    buffers: Number = 0  # which are not trained, but which transformers counts as parameters
 
 
 class Lookup(NamedTuple):
@@ -93,6 +107,7 @@ class Lookup(NamedTuple):
 
     input: Tensor  # as if it were one-hot
     output: Tensor
+    tied: Number = False  # it uses the table of an earlier lookup
     module: str = ""
 
 
@@ -105,11 +120,11 @@ class Collective(NamedTuple):
     module: str = ""
 
 
-Op = Linear | Scores | Elementwise | Lookup | Collective
+Op = Linear | Scores | Scan | Elementwise | Lookup | Collective
 
 
 class Block(NamedTuple):
-    role: str  # "attention", "mlp", "experts", "embedding" or "head"; rules are named after it
+    role: str  # such as "attention" or "experts"; rules are named after it
     ops: tuple[Op, ...]
 
     @property
@@ -119,6 +134,10 @@ class Block(NamedTuple):
     @property
     def scores(self) -> list[Scores]:
         return [op for op in self.ops if isinstance(op, Scores)]
+
+    @property
+    def scans(self) -> list[Scan]:
+        return [op for op in self.ops if isinstance(op, Scan)]
 
     def input_widths(self, split: str) -> list[Number]:
         """Return the widths of the GEMM inputs that are split in that way."""

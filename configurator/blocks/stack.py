@@ -6,10 +6,23 @@ from typing import NamedTuple
 from configurator.blocks.attention import cross_attention, self_attention
 from configurator.blocks.embedding import embedding
 from configurator.blocks.experts import experts
+from configurator.blocks.gated_delta import gated_delta
 from configurator.blocks.head import head
+from configurator.blocks.latent_attention import latent_attention
+from configurator.blocks.mamba import mamba
 from configurator.blocks.mlp import mlp
-from configurator.blocks.ops import DECODER_SEQ, SEQ, Block, Execution, Linear, Op, Tensor
+from configurator.blocks.mtp import MTP, mtp_join
+from configurator.blocks.ops import DECODER_SEQ, SEQ, Block, Execution, Linear, Number, Op, Tensor
 from configurator.blocks.sublayer import hidden_states
+from configurator.recipes.layers import (
+    EXPERTS,
+    GATED_DELTA,
+    MAMBA,
+    WINDOW,
+    LayerKind,
+    layer_kinds,
+    mtp_kinds,
+)
 from configurator.recipes.schema import Model
 
 Order = tuple[int, ...]  # for each layer, the number of its kind
@@ -19,6 +32,11 @@ _PLAIN = Execution()
 class Layer(NamedTuple):
     input: Tensor
     blocks: tuple[Block, ...]
+    uses: Number = 1  # so many layers of this kind share one set of weights
+
+    @property
+    def is_mtp(self) -> bool:
+        return self.blocks[0].role == MTP
 
     @property
     def ops(self) -> list[Op]:
@@ -26,23 +44,36 @@ class Layer(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """An encoder's layers come first in `order`, and then its decoder's."""
+    """An encoder's layers come first in `order`, and then its decoder's.
+
+    Layers of multi-token prediction are the last of the kinds, and are not in `order`.
+    """
 
     kinds: tuple[Layer, ...]
     order: Order
     first: Block
     last: Block
+    mtp_layers: Number = 0
+
+    @property
+    def has_mtp(self) -> bool:
+        return self.kinds[-1].is_mtp
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the layers that a pipeline shares out are of several kinds."""
+        return sum(layer.input.rows == SEQ for layer in self.kinds) > 1
 
     @property
     def counts(self) -> list[int]:
         """The number of layers of each kind."""
-        return [self.order.count(kind) for kind in range(len(self.kinds))]
+        kinds = enumerate(self.kinds)
+        return [self.mtp_layers if x.is_mtp else self.order.count(kind) for kind, x in kinds]
 
     @property
     def depth(self) -> int:
         """The layers that a pipeline's split counts: of an encoder-decoder, the encoder's."""
-        kinds = zip(self.counts, self.kinds, strict=True)
-        return sum(count for count, layer in kinds if layer.input.rows == SEQ)
+        return sum(self.kinds[kind].input.rows == SEQ for kind in self.order)
 
     @property
     def layer_blocks(self) -> list[Block]:
@@ -60,34 +91,51 @@ class Stack(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def stack_of(model: Model, how: Execution = _PLAIN) -> Stack:
-    kinds, order = _kinds_and_order(model, how)
+    has_decoder_only = model.architecture == "decoder"
+    kinds, order = _decoder(model, how) if has_decoder_only else _with_encoder(model, how)
     rows = kinds[order[-1]].input.rows
-    return Stack(kinds, order, embedding(model, rows), head(model, how, rows))
+    if model.mtp_layers:
+        blocks = [block for kind in mtp_kinds(model) for block in _blocks(model, how, kind)]
+        uses = model.mtp_layers if model.mtp_shared else 1
+        kinds += (Layer(hidden_states(model, SEQ), (mtp_join(model, how), *blocks), uses),)
+    return Stack(kinds, order, embedding(model, rows), head(model, how, rows), model.mtp_layers)
 
 
-def _kinds_and_order(model: Model, how: Execution) -> tuple[tuple[Layer, ...], Order]:
-    def layer(*, causal: bool, window: int = 0) -> Layer:
-        attention = self_attention(model, how, SEQ, causal=causal, window=window)
-        ffn = experts(model, how) if model.experts else mlp(model, how, SEQ)
-        return Layer(hidden_states(model, SEQ), (attention, ffn))
+def _decoder(model: Model, how: Execution) -> tuple[tuple[Layer, ...], Order]:
+    each = layer_kinds(model)
+    distinct = list(dict.fromkeys(each))
+    kinds = tuple(Layer(hidden_states(model, SEQ), _blocks(model, how, x)) for x in distinct)
+    return kinds, tuple(map(distinct.index, each))
 
+
+def _blocks(model: Model, how: Execution, kind: LayerKind) -> tuple[Block, ...]:
+    blocks = [_mixer(model, how, kind)] if kind.mixer else []
+    if kind.ffn:
+        blocks.append(experts(model, how) if kind.ffn == EXPERTS else mlp(model, how, SEQ))
+    return tuple(blocks)
+
+
+def _mixer(model: Model, how: Execution, kind: LayerKind) -> Block:
+    if model.mamba and kind.mixer == MAMBA:
+        return mamba(model, how, model.mamba)
+    if model.gated_delta and kind.mixer == GATED_DELTA:
+        return gated_delta(model, how, model.gated_delta)
+    if model.latent_attention:
+        return latent_attention(model, how, model.latent_attention, has_indexer=kind.has_indexer)
+    window = (model.sliding_window or 0) * (kind.mixer == WINDOW)
+    return self_attention(model, how, SEQ, causal=True, rope=kind.rope, window=window)
+
+
+def _with_encoder(model: Model, how: Execution) -> tuple[tuple[Layer, ...], Order]:
+    rope = model.position == "rope"
+    attention = self_attention(model, how, SEQ, causal=False, rope=rope)
+    encoder = Layer(hidden_states(model, SEQ), (attention, mlp(model, how, SEQ)))
     if model.architecture == "encoder":
-        return (layer(causal=False),), (0,) * model.layers
-    if model.architecture == "encoder_decoder":
-        blocks = (
-            self_attention(model, how, DECODER_SEQ, causal=True),
-            cross_attention(model, how),
-            mlp(model, how, DECODER_SEQ),
-        )
-        decoder = Layer(hidden_states(model, DECODER_SEQ), blocks)
-        return (layer(causal=False), decoder), (0,) * model.layers + (1,) * model.decoder_layers
-    windows = [_window(model, number) for number in range(1, model.layers + 1)]
-    distinct = list(dict.fromkeys(windows))
-    kinds = tuple(layer(causal=True, window=window) for window in distinct)
-    return kinds, tuple(map(distinct.index, windows))
-
-
-def _window(model: Model, number: int) -> int:
-    """Return the window of a layer, or 0 if it has none. Layers count from 1, as in Megatron."""
-    sees_all = model.full_attention_every and number % model.full_attention_every == 0
-    return 0 if sees_all else model.sliding_window or 0
+        return (encoder,), (0,) * model.layers
+    blocks = (
+        self_attention(model, how, DECODER_SEQ, causal=True, rope=rope),
+        cross_attention(model, how),
+        mlp(model, how, DECODER_SEQ),
+    )
+    decoder = Layer(hidden_states(model, DECODER_SEQ), blocks)
+    return (encoder, decoder), (0,) * model.layers + (1,) * model.decoder_layers

@@ -15,6 +15,7 @@ from configurator.blocks.ops import (
 from configurator.recipes.schema import Model
 
 NORM_PASSES = 2  # it reads and writes
+COPY_PASSES = 2
 FP8_CAST_PASSES = 3  # a GEMM's input is measured, then read and written
 
 
@@ -24,6 +25,14 @@ def hidden_states(model: Model, rows: str) -> Tensor:
 
 def norm_parameters(model: Model, width: int) -> int:
     return width * (2 if model.norm == "layernorm" else 1)
+
+
+def selective(module: str, model: Model, how: Execution) -> str:
+    """Return the module, in jobs whose selective recomputation includes it.
+
+    Megatron recomputes the activation only of grouped experts, and we the norms along with it.
+    """
+    return module if model.experts and how.grouped_gemm else ""
 
 
 def column_parallel(linear: Linear) -> list[Op]:
@@ -49,7 +58,9 @@ def sublayer(
         # An fp8 copy takes the place of the norm's output, which saves a byte.
         Elementwise("cast", hidden, FP8_CAST_PASSES * how.fp8, saved=-how.fp8),
     ]
-    if model.norm_placement == "both":
+    if model.norm_placement == "output":  # the fp8 copy is then beside the residual sum
+        before = [before[1]._replace(saved=how.fp8)]
+    if model.norm_placement in ("both", "output"):
         ops = [*ops, Elementwise("second_norm", hidden, NORM_PASSES, weights, how.value_bytes)]
     # It reads twice and writes. The next norm saves the sum, and dropout a mask of one byte.
     residual = Elementwise("residual", hidden, passes=3 + dropout, saved=how.value_bytes + dropout)

@@ -30,6 +30,8 @@ class Constants:
     matmul_efficiency: Annotated[Number, Prior(0.75, 0.4, 0.98, "generation")]
     fp8_efficiency: Annotated[Number, Prior(0.65, 0.3, 0.95, "generation")]
     attention_efficiency: Annotated[Number, Prior(0.5, 0.3, 0.75, "generation")]
+    # Likewise for the chunked scans of Mamba and the delta rule, beside their memory traffic.
+    scan_efficiency: Annotated[Number, Prior(0.2, 0.03, 0.5)]
     # The rate of another stack's GEMMs, relative to Transformer Engine's.
     stack_matmul_speed: Annotated[Number, Prior(1, 0.6, 1.2, "stack")]
     # Output elements of a GEMM's last wave of tiles that do no work.

@@ -10,7 +10,7 @@ from configurator.cost.constants import constants_for
 from configurator.cost.job import GIB, Job, job_of
 from configurator.cost.memory import memory
 from configurator.cost.shard import Shard
-from configurator.cost.stages import Stages, stages_of
+from configurator.cost.stages import Stages, stages_in
 from configurator.cost.step_time import step_time
 from configurator.layouts.columns import Layouts
 from configurator.recipes.schema import Recipe
@@ -41,7 +41,7 @@ def estimate(
     padding = np.array([recipe.model.padded_vocab or 0 for recipe in recipes])
     job = replace(as_run or job_of(recipes[0]), padded_vocab=padding)
     shard = Shard(job, Layouts.of([recipe.layout for recipe in recipes]))
-    stages = Stages.stacked([stages_of(job.stack, x.layout.chunk_layers) for x in recipes])
+    stages = Stages.stacked([stages_in(job.stack, recipe.layout) for recipe in recipes])
     seconds = vars(step_time(shard, stages, constants_for(calibration.constants, job)))
     gib = {item: column / GIB for item, column in vars(memory(shard, stages)).items()}
     return [

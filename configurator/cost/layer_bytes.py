@@ -14,6 +14,7 @@ from configurator.blocks.ops import (
     Linear,
     Number,
     Op,
+    Scan,
     Scores,
 )
 from configurator.blocks.stack import Layer
@@ -56,7 +57,7 @@ def saved_bytes(shard: Shard, ops: Sequence[Op]) -> Number:
     for op in ops:
         if isinstance(op, Scores):
             total = total + _score_bytes(shard, op)
-        elif isinstance(op, Linear | Elementwise) and np.count_nonzero(op.saved):
+        elif isinstance(op, Linear | Scan | Elementwise) and np.count_nonzero(op.saved):
             total = total + op.saved * shard.values(op.output)
     return total
 
@@ -88,6 +89,10 @@ def _gradient_bytes(shard: Shard, ops: Sequence[Op]) -> Iterator[Number]:
             # The gradients on both sides of the softmax.
             scores = shard.score_rows(op) * shard.length(op.key.rows)
             yield np.where(job.software.fused_attention, 0, 2 * job.value_bytes * scores)
+        elif isinstance(op, Scan):
+            # It computes its input and the states again, and the gradients of both.
+            states = FP32_BYTES * op.state_values * shard.rows(op.input) / shard.tp
+            yield 2 * (states + job.value_bytes * shard.values(op.input))
         elif isinstance(op, Linear) and op.output.split in (TP, ETP):
             # The output's gradient, and the gathered input or the routed rows' two gradients.
             copies = 2 if op.input.rows == ROUTED else shard.sp > 1

@@ -9,15 +9,18 @@ import numpy as np
 
 from configurator.blocks.ops import (
     ALL_GATHER,
+    KV_HEADS,
     ROUTED,
     SP,
     TO_EXPERTS_AND_BACK,
+    Block,
     Collective,
     Elementwise,
     Linear,
     Lookup,
     Number,
     Op,
+    Scan,
     Scores,
 )
 from configurator.blocks.stack import Layer
@@ -32,6 +35,9 @@ from configurator.sizing.counts import attended_keys
 FUSED_ATTENTION_BACKWARD = 2.5
 # Gradients of element-wise work read the input and the output's gradient, and write a third.
 ELEMENTWISE_BACKWARD = 1.5
+# A scan writes each chunk's state, passes the states along, and reads them for its output.
+SCAN_STATE_PASSES = 4
+SCAN_BACKWARD = 3  # it runs forward again, having kept no states
 
 
 @dataclass(slots=True)
@@ -111,9 +117,13 @@ class Timer:
         return LayerTime(items, forward_by_module)
 
     def ends(self) -> LayerTime:
-        """Return the time of the embedding and the head together. Nothing hides their traffic."""
+        """Return the time of the embedding and the head together."""
+        return self.end(Block("", self._job.stack.first.ops + self._job.stack.last.ops))
+
+    def end(self, block: Block) -> LayerTime:
+        """Return the time of the embedding or of the head. Nothing hides their traffic."""
         items: dict[str, Passes] = defaultdict(Passes)
-        for op in self._job.stack.first.ops + self._job.stack.last.ops:
+        for op in block.ops:
             for item, seconds in self._prices(op):
                 items[item] += seconds
         return LayerTime(items, {})
@@ -135,8 +145,12 @@ class Timer:
             yield "attention", attention
             if np.any(self._shard.cp > 1):
                 yield "cp", self._cp_traffic(op, attention)
-            if np.any(op.key.heads < self._shard.tp):
+            if op.key.split == KV_HEADS and np.any(op.key.heads < self._shard.tp):
                 yield "tp", self._shared_heads_traffic(op)
+        elif isinstance(op, Scan):
+            yield "attention", self._scan(op)
+            if np.any(self._shard.cp > 1):
+                yield "cp", self._scan_cp_traffic(op)
         elif op.pattern == TO_EXPERTS_AND_BACK:
             yield "ep", self._ep_traffic(op)
         else:
@@ -191,6 +205,26 @@ class Timer:
             ),
         )
 
+    def _scan(self, op: Scan) -> Passes:
+        job, shard = self._job, self._shard
+        tokens = shard.rows(op.input) / shard.tp
+        gemms = 2 * tokens * op.multiply_adds / (job.flops_per_second * self._c.scan_efficiency)
+        values = shard.values(op.input) + shard.values(op.output)
+        values = values + SCAN_STATE_PASSES * tokens * op.state_values
+        forward = gemms + self._streamed(values).forward
+        return Passes(forward, SCAN_BACKWARD * forward)
+
+    def _scan_cp_traffic(self, op: Scan) -> Passes:
+        """Return the time to trade a share of the tokens for a share of the heads, and back."""
+        shard = self._shard
+        values = shard.values(op.input) + shard.values(op.output)
+        seconds = self._cp_group.all_to_all_seconds(values * self._job.value_bytes)
+        return Passes(seconds, seconds)
+
+    @cached_property
+    def _cp_group(self) -> Group:
+        return Group(self._shard, self._c, self._shard.layouts.cp, self._shard.layouts.tp)
+
     @cached_property
     def _tp_group(self) -> Group:
         return Group(self._shard, self._c, self._shard.layouts.tp, 1)
@@ -223,8 +257,7 @@ class Timer:
         return Passes(gather, gather)
 
     def _cp_traffic(self, op: Scores, attention: Passes) -> Passes:
-        job, shard, c = self._job, self._shard, self._c
-        group = Group(shard, c, shard.layouts.cp, shard.layouts.tp)
+        job, shard, c, group = self._job, self._shard, self._c, self._cp_group
         key_bytes = (shard.values(op.key) + shard.values(op.value)) * job.value_bytes
         query_bytes = (shard.values(op.query) + shard.values(op.output)) * job.value_bytes
         exchange = group.all_to_all_seconds(key_bytes + query_bytes)

@@ -17,7 +17,7 @@ from configurator.cost.stages import (
     stage_parameters,
     summed,
 )
-from configurator.layouts.columns import Column, recomputed_share
+from configurator.layouts.columns import Column
 from configurator.recipes.schema import Model
 
 ADAM_MOMENT_BYTES = 2 * FP32_BYTES
@@ -95,6 +95,23 @@ def _state(shard: Shard, stages: Stages) -> tuple[Column, Column, Column, Column
     )
 
 
+def state_bytes(shard: Shard, dense: Number, expert: Number) -> Number:
+    """Return the bytes of so many parameters with their gradients and sharded optimizer state."""
+    job, sharded = shard.job, dense / shard.replicas + expert / shard.expert_replicas
+    optimizer = sharded * (ADAM_MOMENT_BYTES + FP32_BYTES)
+    return (dense + expert) * (job.value_bytes + job.grad_bytes) + optimizer
+
+
+def loss_bytes(shard: Shard) -> Number:
+    """Return the most that the logits take, with those that each prediction layer has left."""
+    job, value = shard.job, shard.job.value_bytes
+    # The plain loss holds the logits and an fp32 copy; the fused one works in place.
+    count = shard.values(job.stack.output_layer.output)
+    held = count * (value + np.where(job.software.fused_cross_entropy, 0, FP32_BYTES))
+    going_back = value * (count + shard.word_parameters)
+    return np.maximum(held, going_back) + job.stack.mtp_layers * held
+
+
 def memory(shard: Shard, stages: Stages) -> Memory:
     model = shard.job.transformers_model
     items = _transformers_memory(shard, model) if model else _megatron_memory(shard, stages)
@@ -122,32 +139,23 @@ def _megatron_memory(shard: Shard, stages: Stages) -> list[Number]:
     weights, gradients, optimizer, optimizer_step = _state(shard, stages)
 
     kinds = [layer_bytes(shard, layer) for layer in job.stack.kinds]
-    dropped = [shard.selectively_recomputed(kind.saved_by_module) for kind in kinds]
-    kept = [kind.saved - less for kind, less in zip(kinds, dropped, strict=True)]
+    kept = [kind.saved - shard.selectively_recomputed(kind.saved_by_module) for kind in kinds]
     # The largest chunk has the smallest share, so it stands for all.
-    recomputed = recomputed_share(x, np.maximum(stages.largest_chunk, 1))
+    recomputed = shard.recomputed_shares(np.maximum(stages.largest_chunk, 1))
     in_flight = np.minimum(stages.in_flight, stages.layers[:, None] * shard.microbatches)
+    each = list(zip(kinds, kept, recomputed, strict=True))
     activations = heaviest_sum(
-        in_flight,
-        [own + recomputed * (kind.checkpoint - own) for kind, own in zip(kinds, kept, strict=True)],
+        in_flight, [own + share * (kind.checkpoint - own) for kind, own, share in each]
     )
     activations = activations + stages.is_last * saved_bytes(shard, job.stack.last.ops)
-    routed = (1 - recomputed) * heaviest_sum(in_flight, [kind.routed for kind in kinds])
+    routed = heaviest_sum(in_flight, [(1 - share) * kind.routed for kind, _, share in each])
 
     # Three moments compete for the peak: the loss, a layer's backward pass, the optimizer's step.
-    # The plain loss holds the logits and an fp32 copy; the fused one works in place.
-    logit_bytes = value + np.where(job.software.fused_cross_entropy, 0, FP32_BYTES)
-    logit_count = shard.values(job.stack.output_layer.output)
     word_gradient = value * shard.word_parameters
-    loss = np.maximum(logit_count * logit_bytes, logit_count * value + word_gradient)
-    logits = stages.is_last * loss
+    logits = stages.is_last * loss_bytes(shard)
     # A recomputed layer comes back to life after the ones that were kept have gone.
     backward = largest_present(
-        stages,
-        [
-            kind.working + np.where(recomputed >= 1, kind.saved, less)
-            for kind, less in zip(kinds, dropped, strict=True)
-        ],
+        stages, [kind.working + kind.saved - own * (share < 1) for kind, own, share in each]
     )
     freed = summed(stages.layers, kept) / x.vpp
     backward = np.maximum(backward, stages.is_first * (word_gradient - freed))

@@ -22,7 +22,7 @@ from configurator.blocks.ops import (
     Tensor,
 )
 from configurator.cost.job import Job
-from configurator.layouts.columns import SELECTIVE, Column, Layouts
+from configurator.layouts.columns import ALL_LAYERS, SELECTIVE, Column, Layouts, recomputed_share
 from configurator.layouts.rules import data_parallel
 from configurator.layouts.software import overlaps_tp, within_link_domain
 from configurator.sizing.counts import padded, weights_of
@@ -80,7 +80,7 @@ class Shard:
 
     def score_rows(self, op: Scores) -> Number:
         """Return the rows of attention's scores on one GPU: one for each query and head."""
-        return self.rows(op.query) * op.query.heads / self.tp
+        return self.rows(op.query) * op.query.heads / (self.tp if op.query.split == TP else 1)
 
     def parameters(self, ops: Sequence[Op]) -> Held:
         weights, x = weights_of(ops), self.layouts
@@ -95,6 +95,15 @@ class Shard:
         """Return the sum over the modules that each layout runs again."""
         total = sum(by_module.get(module, 0) for module in SELECTIVE_MODULES)
         return total * (self.layouts.recompute == SELECTIVE)
+
+    def recomputed_shares(self, chunk_layers: Column) -> list[Column]:
+        """Return the share of each kind that is recomputed in full, in chunks of so many layers.
+
+        Megatron recomputes prediction layers only where it recomputes every layer.
+        """
+        share, kinds = recomputed_share(self.layouts, chunk_layers), self.job.stack.kinds
+        has_all = self.layouts.recompute_layers == ALL_LAYERS
+        return [share * has_all if kind.is_mtp else share for kind in kinds]
 
     def within_domain(self, span: Column) -> Column:
         job = self.job
@@ -118,7 +127,8 @@ class Shard:
     @cached_property
     def layer_parameters(self) -> list[Held]:
         """The parameters of one layer of each kind."""
-        return [self.parameters(layer.ops) for layer in self.job.stack.kinds]
+        kinds = self.job.stack.kinds
+        return [Held(*(count / x.uses for count in self.parameters(x.ops))) for x in kinds]
 
     @cached_property
     def end_parameters(self) -> tuple[Number, Number]:

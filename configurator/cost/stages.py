@@ -17,7 +17,8 @@ from configurator.blocks.ops import Number
 from configurator.blocks.stack import Order, Stack
 from configurator.cost.shard import Shard
 from configurator.layouts.columns import Column
-from configurator.layouts.splits import ChunkLayers
+from configurator.layouts.splits import ChunkLayers, Split
+from configurator.recipes.schema import Layout
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,9 @@ def _is_below_a_blend(mix: Sequence[float], a: Sequence[float], b: Sequence[floa
     return a[0] > b[0] and all(n * (of_a + of_b) <= x * of_a + y * of_b for n, x, y in counts)
 
 
-def chunk_contents(order: Order, chunk_layers: ChunkLayers) -> Column:
+def chunk_contents(
+    order: Order, chunk_layers: ChunkLayers, mtp_layers: int = 0, mtp_before_loss: bool = False
+) -> Column:
     """Return the layers of each chunk, as [kind, rank, chunk].
 
     The split of an encoder-decoder counts the encoder's layers. The decoder's go with them in
@@ -126,9 +129,11 @@ def chunk_contents(order: Order, chunk_layers: ChunkLayers) -> Column:
     before = np.concatenate([np.zeros((len(is_kind), 1)), is_kind.cumsum(axis=1)], axis=1)
     ends = sizes.T.cumsum().reshape(sizes.T.shape).T
     uncounted = before[:, -1] - before[:, depth]
-    return np.asarray(
-        before[:, ends] - before[:, ends - sizes] + uncounted[:, None, None] * sizes / depth
-    )
+    chunks = before[:, ends] - before[:, ends - sizes] + uncounted[:, None, None] * sizes / depth
+    if mtp_layers:
+        chunks = np.concatenate([chunks, np.zeros_like(chunks[:1])])
+        chunks[-1, -1 - mtp_before_loss, -1] = mtp_layers
+    return np.asarray(chunks)
 
 
 def _in_flight(chunks: Column) -> Column:
@@ -185,15 +190,28 @@ def _heaviest_ranks(layers: Column, in_flight: Column, largest_chunk: Column) ->
 
 
 def stages_of(
-    stack: Stack, chunk_layers: ChunkLayers | None, *, heaviest_only: bool = False
+    stack: Stack,
+    chunk_layers: ChunkLayers | None,
+    mtp_before_loss: bool = False,
+    *,
+    heaviest_only: bool = False,
 ) -> Stages:
     """Return one split; None stands for no pipeline. `heaviest_only` drops the lighter stages."""
-    return _stages_of(stack.order, chunk_layers or ((stack.depth,),), heaviest_only)
+    split = Split(chunk_layers or ((stack.depth,),), mtp_before_loss)
+    return _stages_of(stack.order, stack.mtp_layers, split, heaviest_only)
+
+
+def stages_in(stack: Stack, layout: Layout, *, heaviest_only: bool = False) -> Stages:
+    """Return the split that a layout has."""
+    return stages_of(
+        stack, layout.chunk_layers, layout.mtp_before_loss, heaviest_only=heaviest_only
+    )
 
 
 @functools.lru_cache(maxsize=4096)
-def _stages_of(order: Order, chunk_layers: ChunkLayers, heaviest_only: bool) -> Stages:
-    sizes, chunks = np.array(chunk_layers), chunk_contents(order, chunk_layers)
+def _stages_of(order: Order, mtp_layers: int, split: Split, heaviest_only: bool) -> Stages:
+    sizes = np.array(split.chunk_layers)
+    chunks = chunk_contents(order, split.chunk_layers, mtp_layers, split.mtp_before_loss)
     layers, largest_chunk, moments = chunks.sum(axis=2), sizes.max(axis=1), _in_flight(chunks)
     if len(chunks) == 1:
         in_flight = moments.max(axis=2)[:, None]
@@ -231,4 +249,6 @@ def stage_parameters(shard: Shard, stages: Stages) -> tuple[Column, Column]:
     copy = shard.word_parameters * (shard.job.stack.output_layer.tied & (shard.layouts.pp > 1))
     dense = summed(stages.layers, [kind.dense for kind in kinds])
     dense = dense + stages.is_first * first + stages.is_last * (last + copy)
+    if shard.job.stack.has_mtp:  # its stage looks words up in a copy of the embeddings
+        dense = dense + (stages.layers[-1] > 0) * ~stages.is_first * first
     return dense, summed(stages.layers, [kind.expert for kind in kinds])

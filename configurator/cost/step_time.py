@@ -1,5 +1,6 @@
 """Seconds of one training step, along its critical path."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -11,7 +12,7 @@ from configurator.cost.layer_time import LayerTime, Timer
 from configurator.cost.network import Group, exposed_seconds
 from configurator.cost.shard import Shard
 from configurator.cost.stages import Stages, heaviest, stage_parameters, summed
-from configurator.layouts.columns import Column, recomputed_share
+from configurator.layouts.columns import Column
 
 # Adam reads four fp32 values and writes three; then the norm, the clipping and the cast back.
 OPTIMIZER_BYTES_PER_PARAMETER = 28 + 4 + 8 + 6
@@ -41,17 +42,20 @@ class StepTime:
         return np.asarray(sum(getattr(self, item.name) for item in fields(self)))
 
 
-def recompute_seconds(shard: Shard, stages: Stages, layer: LayerTime) -> Number:
-    """Return what recomputation adds to the backward pass of a layer, on average."""
-    in_full = recomputed_share(shard.layouts, stages.round_layers / shard.layouts.vpp)
-    return in_full * layer.total.forward + shard.selectively_recomputed(layer.forward_by_module)
+def recompute_seconds(shard: Shard, stages: Stages, kinds: Sequence[LayerTime]) -> list[Number]:
+    """Return what recomputation adds to the backward pass of a layer of each kind, on average."""
+    shares = shard.recomputed_shares(stages.round_layers / shard.layouts.vpp)
+    return [
+        share * kind.total.forward + shard.selectively_recomputed(kind.forward_by_module)
+        for share, kind in zip(shares, kinds, strict=True)
+    ]
 
 
 def step_time(shard: Shard, stages: Stages, constants: Constants) -> StepTime:
     job, x, c, count = shard.job, shard.layouts, constants, shard.microbatches
     timer = Timer(shard, c)
     kinds, ends = timer.layers(stages.all_layers), timer.ends()
-    again = [recompute_seconds(shard, stages, kind) for kind in kinds]
+    again = recompute_seconds(shard, stages, kinds)
     seconds = [kind.total.both + more for kind, more in zip(kinds, again, strict=True)]
     output_seconds = ends.total.both
 
@@ -110,7 +114,7 @@ def _pipeline_hop_seconds(shard: Shard, c: Constants, period: Number) -> Number:
 def _tied_embedding_seconds(shard: Shard, c: Constants) -> Number:
     """Return the time in which the first and the last stage sum their copies' gradients."""
     gradient_bytes = shard.word_parameters * shard.job.grad_bytes
-    tied = shard.job.stack.output_layer.tied
+    tied = shard.job.stack.output_layer.tied | shard.job.stack.has_mtp
     return tied * _pipeline_group(shard, c).send_seconds(gradient_bytes)
 
 

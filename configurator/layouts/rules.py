@@ -3,49 +3,31 @@
 What a degree has to divide is read from the ops of the model's blocks.
 """
 
-import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from configurator.blocks.ops import ETP, ROUTED, TP, Block, Execution, Linear, Scores
 from configurator.blocks.stack import stack_of
+from configurator.layouts.architecture_rules import (
+    ARCHITECTURE_RULES,
+    may_have_mtp_before_loss,
+    needs_even_split,
+)
 from configurator.layouts.columns import ALL_LAYERS, FULL, NONE, ON_DEVICE, Column, Layouts
+from configurator.layouts.rule import Rule as Rule
+from configurator.layouts.rule import data_parallel as data_parallel
+from configurator.layouts.rule import divides
 from configurator.layouts.software import planned_software
-from configurator.recipes.schema import Layout, Recipe
+from configurator.layouts.splits import is_even
+from configurator.recipes.schema import Recipe
 
 FP8_MULTIPLE = 16
 
 
-class Rule(NamedTuple):
-    name: str
-    axes: tuple[str, ...]  # those that `holds` reads
-    holds: Callable[[Recipe, Layouts], Any]
-    reason: str  # a format string over the axes, `model`, `training`, `cluster`, `gpus` and `dp`
-
-    def check(self, recipe: Recipe, layouts: Layouts) -> Column:
-        return np.broadcast_to(self.holds(recipe, layouts), len(layouts))
-
-    def explain(self, recipe: Recipe, layouts: Layouts, row: int = 0) -> str:
-        values = layouts.values(row)
-        if {"tp", "pp", "cp"} <= values.keys():
-            values["dp"] = data_parallel(recipe.cluster.gpus, layouts)[row]
-        return self.reason.format(**vars(recipe), gpus=recipe.cluster.gpus, **values)
-
-
-def data_parallel(gpus: Any, x: Layouts | Layout) -> Any:
-    """Return dp, which is at least 1: a column for many layouts, and an int for one."""
-    dp = np.maximum(gpus // (x.tp * x.pp * x.cp), 1)
-    return int(dp) if isinstance(x, Layout) else dp
-
-
 def microbatches(r: Recipe, x: Layouts) -> Column:
     return np.asarray(r.training.gbs // (x.mbs * data_parallel(r.cluster.gpus, x)))
-
-
-def _divides(degree: Column, sizes: Iterable[int]) -> Any:
-    return math.gcd(*sizes) % degree == 0
 
 
 def _blocks(r: Recipe, role: str) -> list[Block]:
@@ -53,7 +35,9 @@ def _blocks(r: Recipe, role: str) -> list[Block]:
 
 
 def _scores(r: Recipe) -> list[Scores]:
-    return [op for block in stack_of(r.model).layer_blocks for op in block.scores]
+    """Return the attention whose heads tp splits."""
+    scores = (op for block in stack_of(r.model).layer_blocks for op in block.scores)
+    return [op for op in scores if op.query.split == TP]
 
 
 def _input_widths(r: Recipe, role: str, split: str) -> list[int]:
@@ -73,17 +57,17 @@ def _kv_heads_split(r: Recipe, x: Layouts) -> Any:
 
 def _projections_split(r: Recipe, x: Layouts) -> Any:
     outputs = (op.output for block in _blocks(r, "attention") for op in block.linears)
-    return _divides(x.tp, (output.width for output in outputs if output.split == TP))
+    return divides(x.tp, (output.width for output in outputs if output.split == TP))
 
 
 def _sequence_splits(r: Recipe, x: Layouts) -> Any:
-    divides = (r.training.seq % (x.cp * x.tp) == 0) & ((r.training.decoder_seq or 0) % x.tp == 0)
-    return (x.sequence_parallel == 0) | divides
+    splits = (r.training.seq % (x.cp * x.tp) == 0) & ((r.training.decoder_seq or 0) % x.tp == 0)
+    return (x.sequence_parallel == 0) | splits
 
 
 def _heads_exchange(r: Recipe, x: Layouts) -> Any:
-    divides = _divides(x.tp * x.cp, (op.key.heads for op in _scores(r)))
-    return (x.cp == 1) | divides | (not planned_software(r).cp_all_to_all)
+    splits = divides(x.tp * x.cp, (op.key.heads for op in _scores(r)))
+    return (x.cp == 1) | splits | (not planned_software(r).cp_all_to_all)
 
 
 def _fp8_widths_align(r: Recipe, x: Layouts) -> Any:
@@ -109,7 +93,7 @@ RULES = (
     Rule(
         "heads",
         ("tp",),
-        lambda r, x: _divides(x.tp, (op.query.heads for op in _scores(r))),
+        lambda r, x: divides(x.tp, (op.query.heads for op in _scores(r))),
         "tp={tp} must divide the {model.heads} attention heads",
     ),
     Rule(
@@ -127,13 +111,13 @@ RULES = (
     Rule(
         "ffn",
         ("tp",),
-        lambda r, x: _divides(x.tp, _input_widths(r, "mlp", TP)),
+        lambda r, x: divides(x.tp, _input_widths(r, "mlp", TP)),
         "tp={tp} must divide the FFN width {model.ffn}",
     ),
     Rule(
         "shared_expert_ffn",
         ("tp",),
-        lambda r, x: _divides(x.tp, _input_widths(r, "experts", TP)),
+        lambda r, x: divides(x.tp, _input_widths(r, "experts", TP)),
         "tp={tp} must divide the shared expert's width {model.shared_expert_ffn}",
     ),
     Rule(
@@ -195,13 +179,13 @@ RULES = (
     Rule(
         "experts",
         ("ep",),
-        lambda r, x: _divides(x.ep, (op.experts for op in _expert_gemms(r))),
+        lambda r, x: divides(x.ep, (op.experts for op in _expert_gemms(r))),
         "ep={ep} must divide the {model.experts} experts",
     ),
     Rule(
         "expert_ffn",
         ("etp",),
-        lambda r, x: _divides(x.etp, _input_widths(r, "experts", ETP)),
+        lambda r, x: divides(x.etp, _input_widths(r, "experts", ETP)),
         "etp={etp} must divide the experts' FFN width {model.active_ffn}",
     ),
     Rule(
@@ -305,6 +289,7 @@ RULES = (
         lambda r, x: (x.recompute_layers == ALL_LAYERS) | (x.recompute == FULL),
         "recompute_layers={recompute_layers} needs recompute=full, not {recompute}",
     ),
+    *ARCHITECTURE_RULES,
 )
 
 
@@ -324,12 +309,31 @@ def broken_rules(recipe: Recipe, rules: Sequence[Rule]) -> list[str]:
 def _broken_split(recipe: Recipe) -> list[str]:
     layout, chunks = recipe.layout, recipe.layout.chunk_layers
     if layout.pp == 1:
-        return [] if chunks is None else ["chunk_layers must be null with pp=1"]
+        return (
+            _broken_mtp_place(recipe) if chunks is None else ["chunk_layers must be null with pp=1"]
+        )
     if chunks is None or [len(rank) for rank in chunks] != [layout.vpp] * layout.pp:
         return [f"chunk_layers must list pp={layout.pp} ranks of vpp={layout.vpp} chunks each"]
     in_order = [layers for rank in chunks for layers in rank]
     if sum(in_order) != recipe.model.layers:
         return [f"chunk_layers adds up to {sum(in_order)}, not the {recipe.model.layers} layers"]
+    if layout.mtp_before_loss:
+        in_order[-1 - layout.vpp] += 1
     if 0 in in_order[1:-1]:
         return ["only the first and the last chunk of chunk_layers may be empty"]
+    if recipe.model.hybrid_pattern and 0 in in_order:
+        return ["no chunk of chunk_layers may be empty in a hybrid"]
+    if needs_even_split(recipe) and not is_even(chunks):
+        return ["an uneven chunk_layers in a hybrid needs megatron=0.17 or later"]
+    return _broken_mtp_place(recipe)
+
+
+def _broken_mtp_place(recipe: Recipe) -> list[str]:
+    layout = recipe.layout
+    if not layout.mtp_before_loss:
+        return []
+    if not may_have_mtp_before_loss(recipe, layout.pp):
+        return ["mtp_before_loss=true needs model.mtp_layers and pp above 2, and no hybrid"]
+    if recipe.chunk_layers[-1][-1]:
+        return ["mtp_before_loss=true needs the last chunk of chunk_layers to be 0"]
     return []

@@ -7,8 +7,16 @@ moves at the pace of its largest chunk, so chunks of one round are made equal wh
 import functools
 import itertools
 import math
+from typing import NamedTuple
 
 ChunkLayers = tuple[tuple[int, ...], ...]  # [rank][chunk]
+
+
+class Split(NamedTuple):
+    """The two fields of a `Layout` that say where the layers stand."""
+
+    chunk_layers: ChunkLayers
+    mtp_before_loss: bool = False
 
 
 def is_even(chunks: ChunkLayers) -> bool:

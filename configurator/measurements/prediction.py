@@ -11,7 +11,7 @@ from configurator.cost.job import GIB, Job
 from configurator.cost.memory import Memory, memory
 from configurator.cost.shard import Shard
 from configurator.cost.stacking import form_of, stacked
-from configurator.cost.stages import Stages, stages_of
+from configurator.cost.stages import Stages, stages_in
 from configurator.cost.step_time import step_time
 from configurator.layouts.columns import Column, Layouts
 from configurator.measurements.runs import Run
@@ -35,7 +35,7 @@ def _batches(jobs: Sequence[Job], layouts: Sequence[Layout]) -> list[_Batch]:
     for rows in rows_by_form.values():
         shard = Shard(stacked([jobs[n] for n in rows]), Layouts.of([layouts[n] for n in rows]))
         stages = Stages.stacked(
-            [stages_of(jobs[n].stack, layouts[n].chunk_layers, heaviest_only=True) for n in rows]
+            [stages_in(jobs[n].stack, layouts[n], heaviest_only=True) for n in rows]
         )
         batches.append(_Batch(np.array(rows), shard, stages, memory(shard, stages)))
     return batches

@@ -3,22 +3,25 @@
 from dataclasses import replace
 from typing import Any
 
+from configurator.cost.calibration import shipped_calibration
+from configurator.cost.job import job_of
+from configurator.cost.splitting import own_split_options
 from configurator.errors import InputError, suggestion
 from configurator.layouts.columns import AXES
 from configurator.layouts.rules import data_parallel
-from configurator.layouts.splits import splits
+from configurator.layouts.splits import Split
 from configurator.planning.as_launched import reasons_against
-from configurator.recipes.schema import Recipe
-from configurator.sizing.counts import loss_in_layers, padded
+from configurator.recipes.schema import Layout, Recipe
+from configurator.sizing.counts import padded
 
 
 def modify_cfg(base: Recipe, **layout: Any) -> Recipe | None:
     """A copy of `base` with the layout changed, or None if that is not legal.
 
-    The keys are the search's axes, and `chunk_layers`. What is not given stays as in `base`, but
-    for what has to follow: `dp`, the pipeline split, `vpp` when the pipeline goes, and sequence
-    parallelism when `tp` changes. `why_illegal` gives the reasons for a None. Whether the result
-    fits is for `plan` to say.
+    The keys are the search's axes, `chunk_layers` and `mtp_before_loss`. What is not given stays
+    as in `base`, but for what has to follow: `dp`, the pipeline split, `vpp` when the pipeline
+    goes, and sequence parallelism when `tp` changes. `why_illegal` gives the reasons for a None.
+    Whether the result fits is for `plan` to say.
     """
     recipe = _rewritten(base, layout)
     return None if reasons_against(recipe) else recipe
@@ -29,8 +32,14 @@ def why_illegal(base: Recipe, **layout: Any) -> list[str]:
     return reasons_against(_rewritten(base, layout))
 
 
+def _likely_split(base: Recipe, layout: Layout) -> dict[str, Any]:
+    values = shipped_calibration().constants
+    options = own_split_options(base, job_of(base), layout, values) if layout.pp > 1 else ()
+    return options[0]._asdict() if options else {"chunk_layers": None, "mtp_before_loss": False}
+
+
 def _rewritten(base: Recipe, changes: dict[str, Any]) -> Recipe:
-    keys = (*AXES, "chunk_layers")
+    keys = (*AXES, *Split._fields)
     for key in changes:
         if key not in keys:
             raise InputError(f"{key} is not part of a layout. {suggestion(key, keys)}")
@@ -49,8 +58,9 @@ def _rewritten(base: Recipe, changes: dict[str, Any]) -> Recipe:
     if "recompute_layers" not in changes and changes.get("recompute", "full") != "full":
         following["recompute_layers"] = None
     if "chunk_layers" not in changes and (new.pp, new.vpp) != (old.pp, old.vpp):
-        options = splits(model.layers, new.pp, new.vpp, loss_in_layers(model, training))
-        following["chunk_layers"] = options[0] if options and new.pp > 1 else None
+        following |= _likely_split(base, replace(new, **following))
+    elif "mtp_before_loss" not in changes and "chunk_layers" in changes:
+        following["mtp_before_loss"] = False
     if model.padded_vocab is None:
         model = replace(model, padded_vocab=padded(model.vocab, min(new.tp, model.heads)))
     return replace(base, model=model, layout=replace(new, **following))

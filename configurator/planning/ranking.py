@@ -127,7 +127,7 @@ def _without_failing(search: Search, table: Layouts, top: int, calibration: Cali
 
 def recipe_of(search: Search, table: Layouts, row: int) -> Recipe:
     layout: dict[str, Any] = table.values(row)
-    layout["chunk_layers"] = search.splits[table.split[row]] if layout["pp"] > 1 else None
+    layout |= search.splits[table.split[row]]._asdict() if layout["pp"] > 1 else {}
     # The search has applied the rules of extra_args, and reading them back takes long.
     launch = search.recipe.launch
     plain = replace(search.recipe, layout=Layout(), launch=replace(launch, extra_args=()))

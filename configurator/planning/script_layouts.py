@@ -11,7 +11,7 @@ from configurator.cost.memory import memory_floor_bytes
 from configurator.cost.step_time import time_floor_seconds
 from configurator.layouts.columns import Column, Layouts
 from configurator.layouts.software import Software
-from configurator.layouts.splits import ChunkLayers, even_split, is_even
+from configurator.layouts.splits import Split, even_split, is_even
 from configurator.planning.as_launched import costed_job
 from configurator.planning.search import Search
 from configurator.recipes.schema import RECOMPUTE_MODES
@@ -53,12 +53,12 @@ class ScriptSearch(Search):
         if rebalances != self._rebalances:
             self._rebalances, self._split_numbers = rebalances, {}
 
-    def _split_options(self, pp: int, vpp: int) -> tuple[ChunkLayers, ...]:
+    def _split_options(self, pp: int, vpp: int) -> tuple[Split, ...]:
         own = self.recipe.layout
         if not self._rebalances and (pp, vpp) == (own.pp, own.vpp) and own.chunk_layers:
-            return (own.chunk_layers,)
+            return (Split(own.chunk_layers, own.mtp_before_loss),)
         if not self._rebalances and (even := even_split(self.recipe.model.layers, pp, vpp)):
-            return (even,)
+            return (Split(even),)
         return super()._split_options(pp, vpp)
 
     def _count_coarse_changes(self, x: Layouts) -> Column:
@@ -71,7 +71,7 @@ class ScriptSearch(Search):
 
     def _count_changes(self, x: Layouts) -> Column:
         own, chunks = self._own, self.recipe.layout.chunk_layers
-        spelled_out = np.array([each != chunks and not is_even(each) for each in self.splits])
+        spelled_out = np.array([each != chunks and not is_even(each) for each, _ in self.splits])
         split = (x.pp > 1) & ((x.vpp != own.vpp) | spelled_out[x.split])
         recompute = (x.recompute != own.recompute) | (x.recompute_layers != own.recompute_layers)
         return np.asarray(self._count_coarse_changes(x) + split + recompute + (x.zero != own.zero))

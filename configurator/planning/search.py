@@ -13,15 +13,15 @@ import numpy as np
 from configurator.cost.constants import Values, constants_for
 from configurator.cost.memory import memory, memory_floor_bytes
 from configurator.cost.shard import Shard
+from configurator.cost.splitting import Loads, loads_of, split_options
 from configurator.cost.stages import Stages, stages_of
 from configurator.cost.step_time import step_time, time_floor_seconds
 from configurator.engines import engine_for
 from configurator.layouts.columns import ALL_LAYERS, FULL, NONE, Column, Layouts
 from configurator.layouts.space import Pins, Space
-from configurator.layouts.splits import ChunkLayers, splits
+from configurator.layouts.splits import Split
 from configurator.planning.as_launched import launched_job, search_terms
 from configurator.recipes.schema import MAX_LAYERS, Recipe
-from configurator.sizing.counts import loss_in_layers
 
 TIGHT_SHARE = 0.95  # of the card: above it, the memory model's error could decide the fit
 BATCH_ROWS = 10_000  # layouts costed at once: enough for NumPy, and small enough for the cache
@@ -45,8 +45,9 @@ class Search:
         self.constants = constants_for(values, self.job)
         self.turned_down: list[str] = []  # why layouts that it found failed with extra_args
         self.considered = 0
-        self.splits: list[ChunkLayers] = []
+        self.splits: list[Split] = []
         self._split_numbers: dict[int, range] = {}
+        self._loads: dict[int, Loads | None] = {}  # by pp
         self._tries_partial_recompute = "recompute_layers" not in pins
         self._coarse = self.space.coarse()
 
@@ -147,10 +148,12 @@ class Search:
         keys, key_of_row = np.unique(table.pp * (2 * MAX_LAYERS) + table.vpp, return_inverse=True)
         numbers = [self._splits_of(int(key)) for key in keys]
         first = np.array([each[0] for each in numbers])[key_of_row]
-        last = np.array([each[-1] for each in numbers])[key_of_row]
-        table = table.replace(origin=np.arange(len(table)), split=first)
-        table = Layouts.joined([table, table.replace(split=last).select(last != first)])
-        stages = [stages_of(self.job.stack, split, heaviest_only=True) for split in self.splits]
+        options = np.array([len(each) for each in numbers])[key_of_row]
+        table = table.replace(origin=np.arange(len(table)))
+        table = Layouts.joined(
+            [table.replace(split=first + n).select(n < options) for n in range(options.max())]
+        )
+        stages = [stages_of(self.job.stack, *split, heaviest_only=True) for split in self.splits]
         self._all_stages = Stages.stacked(stages)
         return table.replace(peak_bytes=self._peak_bytes(table))
 
@@ -161,9 +164,16 @@ class Search:
             self._split_numbers[key] = range(start, len(self.splits))
         return self._split_numbers[key]
 
-    def _split_options(self, pp: int, vpp: int) -> tuple[ChunkLayers, ...]:
-        model = self.recipe.model
-        return splits(model.layers, pp, vpp, loss_in_layers(model, self.recipe.training))
+    def _split_options(self, pp: int, vpp: int) -> tuple[Split, ...]:
+        if pp not in self._loads:
+            self._loads[pp] = self._likely_loads(pp) if self.job.stack.is_mixed and pp > 1 else None
+        return split_options(self.recipe, pp, vpp, self._loads[pp])
+
+    def _likely_loads(self, pp: int) -> Loads:
+        """Return the layers' loads under the most promising layout with that many stages."""
+        rows = np.flatnonzero(self._coarse.pp == pp)
+        row = rows[np.lexsort((self._memory_floors[rows], _rounded(self._time_floors[rows])))[:1]]
+        return loads_of(self._coarse_shard(row, min(self.space.values["zero"])), self.constants)
 
     def _peak_bytes(self, table: Layouts) -> Column:
         stages = self._all_stages.take(table.split)
@@ -182,7 +192,7 @@ class Search:
         return self._with_more_room(self._timed(table))
 
     def _timed(self, table: Layouts) -> Layouts:
-        """Each layout once, with the faster of its splits that fits, or else the lighter."""
+        """Each layout once, with the fastest of its splits that fits, or else the lightest."""
         stages = self._all_stages.take(table.split)
         seconds = step_time(Shard(self.job, table), stages, self.constants).total
         excess_bytes = np.maximum(table.peak_bytes - self.job.memory_bytes, 0)

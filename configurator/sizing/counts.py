@@ -16,6 +16,7 @@ from configurator.blocks.ops import (
     Lookup,
     Number,
     Op,
+    Scan,
     Scores,
     Tensor,
 )
@@ -33,6 +34,7 @@ class Weights(NamedTuple):
     over_ep: Number = 0
     over_ep_and_etp: Number = 0
     per_word: Number = 0  # for each entry of the vocabulary
+    buffers: Number = 0  # parameters only to transformers
 
 
 def weights_of(ops: Sequence[Op]) -> Weights:
@@ -41,8 +43,10 @@ def weights_of(ops: Sequence[Op]) -> Weights:
     for op in ops:
         if isinstance(op, Elementwise):
             found["whole"] += op.parameters
+            found["over_tp"] += op.split_parameters
+            found["buffers"] += op.buffers
         elif isinstance(op, Lookup):
-            found["per_word"] += op.output.width
+            found["per_word"] += op.output.width * (1 - op.tied)
         elif isinstance(op, Linear) and op.output.split == VOCAB:
             found["per_word"] += op.input.width * (1 - op.tied) + op.bias
         elif isinstance(op, Linear):
@@ -60,9 +64,10 @@ def _shared_how(*sides: Tensor) -> str:
     return "over_tp" if TP in splits else "whole"
 
 
-def _summed(stack: Stack, amount: Callable[[Sequence[Op]], Any]) -> Any:
-    """Return the sum of `amount` over every layer and both ends."""
-    in_layers = (n * amount(kind.ops) for n, kind in zip(stack.counts, stack.kinds, strict=True))
+def _summed(stack: Stack, amount: Callable[[Sequence[Op]], Any], *, with_mtp: bool = False) -> Any:
+    """Return the sum of `amount` over the layers and both ends."""
+    kinds = zip(stack.counts, stack.kinds, strict=True)
+    in_layers = (n * amount(kind.ops) for n, kind in kinds if with_mtp or not kind.is_mtp)
     return sum(in_layers) + amount(stack.first.ops + stack.last.ops)
 
 
@@ -72,8 +77,17 @@ def _count(ops: Sequence[Op], vocab: int) -> int:
 
 
 def parameters(model: Model) -> int:
-    """Return the number of parameters: with the vocabulary unpadded, and tied weights once."""
+    """Return the number of parameters, as transformers counts them.
+
+    The vocabulary is unpadded, tied weights count once, and multi-token prediction is left out.
+    """
     return int(_summed(stack_of(model), lambda ops: _count(ops, model.vocab)))
+
+
+def mtp_parameters(model: Model) -> int:
+    """Return the number of parameters in the layers of multi-token prediction."""
+    layer = stack_of(model).kinds[-1]
+    return int(_count(layer.ops, model.vocab) * model.mtp_layers // layer.uses)
 
 
 def non_embedding_parameters(model: Model) -> int:
@@ -98,7 +112,8 @@ def active_parameters(model: Model) -> int:
 def attended_keys(op: Scores, keys: Number) -> Number:
     """Return how many of a sequence's keys a query sees, averaged over the positions."""
     window = np.where(op.window, np.minimum(op.window, keys), keys)
-    return np.where(op.causal, window * (1 - window / (2 * keys)), keys)
+    causal = np.where(op.chunked, window / 2, window * (1 - window / (2 * keys)))
+    return np.where(op.causal, causal, keys)
 
 
 def _flops(ops: Sequence[Op], training: Training) -> float:
@@ -114,13 +129,15 @@ def _flops(ops: Sequence[Op], training: Training) -> float:
         elif isinstance(op, Scores):
             keys = float(attended_keys(op, rows(op.key)))
             multiply_adds += rows(op.query) * keys * (op.query.width + op.output.width)
+        elif isinstance(op, Scan):
+            multiply_adds += rows(op.input) * op.multiply_adds
     # Two FLOPs a multiply-add; the backward pass does twice the forward's work.
     return 6 * multiply_adds
 
 
 def flops_per_sequence(model: Model, training: Training) -> float:
     """Return the FLOPs of the forward and backward GEMMs, without masked attention scores."""
-    return float(_summed(stack_of(model), lambda ops: _flops(ops, training)))
+    return float(_summed(stack_of(model), lambda ops: _flops(ops, training), with_mtp=True))
 
 
 def step_seconds_at_peak(recipe: Recipe) -> float:
@@ -138,5 +155,6 @@ def padded(vocab: Any, tp: Any) -> Any:
 
 def loss_in_layers(model: Model, training: Training) -> float:
     """Return the FLOPs of the output layer, in layers."""
-    output = _flops([stack_of(model).output_layer], training)
-    return output * model.layers / (flops_per_sequence(model, training) - output)
+    output = (1 + model.mtp_layers) * _flops([stack_of(model).output_layer], training)
+    layers = model.layers + model.mtp_layers
+    return output * layers / (flops_per_sequence(model, training) - output)

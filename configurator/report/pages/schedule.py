@@ -10,7 +10,7 @@ from typing import NamedTuple
 from configurator.cost.constants import constants_for
 from configurator.cost.layer_time import Timer
 from configurator.cost.shard import Shard
-from configurator.cost.stages import chunk_contents, stages_of, summed
+from configurator.cost.stages import chunk_contents, stages_in, summed
 from configurator.cost.step_time import recompute_seconds
 from configurator.layouts.columns import Layouts
 from configurator.planning.as_launched import launched_job
@@ -38,14 +38,15 @@ def chunk_seconds(candidate: Candidate) -> list[list[Seconds]]:
     """Return the cost model's times for one micro-batch in each chunk of each stage."""
     layout, job = candidate.layout, launched_job(candidate.recipe)
     constants = constants_for(candidate._estimate.calibration.constants, job)
-    shard, stages = Shard(job, Layouts.of([layout])), stages_of(job.stack, layout.chunk_layers)
+    shard, stages = Shard(job, Layouts.of([layout])), stages_in(job.stack, layout)
     timer = Timer(shard, constants)
     kinds, ends = timer.layers(job.stack.counts), timer.ends().total
-    chunks = chunk_contents(job.stack.order, candidate.recipe.chunk_layers)
-    forward = summed(chunks, [kind.total.forward for kind in kinds])
-    backward = summed(
-        chunks, [kind.total.backward + recompute_seconds(shard, stages, kind) for kind in kinds]
+    chunks = chunk_contents(
+        job.stack.order, candidate.recipe.chunk_layers, job.stack.mtp_layers, layout.mtp_before_loss
     )
+    forward = summed(chunks, [kind.total.forward for kind in kinds])
+    backward = summed(chunks, [kind.total.backward for kind in kinds])
+    backward += summed(chunks, recompute_seconds(shard, stages, kinds))
     forward[-1, -1:] += ends.forward
     backward[-1, -1:] += ends.backward
     by_stage = zip(

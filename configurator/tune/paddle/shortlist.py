@@ -10,7 +10,7 @@ from configurator.cost.constants import constants_for
 from configurator.cost.job import job_of
 from configurator.cost.memory import memory
 from configurator.cost.shard import Shard
-from configurator.cost.stages import Stages, stages_of
+from configurator.cost.stages import Stages, stages_in
 from configurator.cost.step_time import step_time
 from configurator.layouts.columns import Column, Layouts
 from configurator.recipes.schema import Layout, Recipe
@@ -45,9 +45,7 @@ def shortlist(
     layers = base.model.layers
     layouts = [nearest_layout(choice, layers, sequence_parallel) for choice in choices]
     job, columns = job_of(base), Layouts.of(layouts)
-    stages = Stages.stacked(
-        [stages_of(job.stack, x.chunk_layers, heaviest_only=True) for x in layouts]
-    )
+    stages = Stages.stacked([stages_in(job.stack, x, heaviest_only=True) for x in layouts])
     constants = constants_for(calibration.constants, job)
     seconds = step_time(Shard(job, columns), stages, constants).total
     sharded, unsharded = (

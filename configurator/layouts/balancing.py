@@ -1,0 +1,73 @@
+"""Splitting layers of unlike cost among the chunks of a pipeline.
+
+What a micro-batch passes is a row of units, each a layer, the embedding, the prediction layers or
+the loss. A chunk is a run of one or more of them. Loads are whole numbers, so that every machine
+breaks ties alike.
+"""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+Sums = Sequence[int]  # the load of the first 0, 1, 2, ... units
+Bounds = list[int]  # where each chunk starts, in the order of a micro-batch; then the end
+
+
+class _Limit(NamedTuple):
+    sums: Sequence[Sums]  # for each chunk
+    most: int
+
+
+def _filled(limits: Sequence[_Limit], chunks: int, units: int) -> Bounds | None:
+    """Return the first `units` in so many chunks within the limits, or None if they do not go.
+
+    The last chunks are filled first, since the first hold activations longest.
+    """
+    bounds = [units]
+    for chunk in reversed(range(chunks)):
+        end, start = bounds[-1], chunk  # each earlier chunk needs a unit
+        for sums, most in limits:
+            start = bisect.bisect_left(sums[chunk], sums[chunk][end] - most, start)
+        if start >= end:
+            return None
+        bounds.append(start)
+    return None if bounds[-1] else bounds[::-1]
+
+
+def _heaviest(sums: Sequence[Sums], bounds: Bounds) -> int:
+    chunks = zip(sums, itertools.pairwise(bounds), strict=False)
+    return max(each[end] - each[start] for each, (start, end) in chunks)
+
+
+def _lightened(sums: Sequence[Sums], bounds: Bounds, others: Sequence[_Limit] = ()) -> Bounds:
+    """Return the bounds, within other limits, whose heaviest chunk is as light as it can be."""
+    chunks, units = len(bounds) - 1, bounds[-1]
+    too_little, enough = 0, _heaviest(sums, bounds)
+    bounds = _filled([_Limit(sums, enough), *others], chunks, units) or bounds
+    most = enough - 1  # often there is nothing to gain, which one try shows
+    while too_little < most:
+        if lighter := _filled([_Limit(sums, most), *others], chunks, units):
+            bounds, enough = lighter, _heaviest(sums, lighter)
+            most = (too_little + enough) // 2
+        else:
+            too_little, most = most, enough - 1
+    return bounds
+
+
+def _evenly(chunks: int, units: int) -> Bounds:
+    return [units * chunk // chunks for chunk in range(chunks + 1)]
+
+
+def fastest_rounds(seconds: Sums, pp: int, vpp: int) -> Bounds:
+    """Return an interleaved split. Round by round from the last, its slowest chunk is least."""
+    bounds, sums = _evenly(pp * vpp, len(seconds) - 1), [seconds] * (pp * vpp)
+    for chunks in range(pp * vpp, 0, -pp):
+        bounds[: chunks + 1] = _lightened(sums, bounds[: chunks + 1])
+    return bounds
+
+
+def best_stages(first: Sequence[Sums], second: Sequence[Sums]) -> Bounds:
+    """Return the stages whose heaviest is least by the `first` load, and then by the `second`."""
+    bounds = _lightened(first, _evenly(len(first), len(first[0]) - 1))
+    return _lightened(second, bounds, [_Limit(first, _heaviest(first, bounds))])
