@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.enums import AttnMaskType
-from megatron.core.transformer.utils import is_layer_window_attention
+from megatron.core.transformer.utils import (
+    is_layer_window_attention,
+    make_sharded_tensors_for_checkpoint,
+)
 from torch import nn
 from torch.nn import functional
 
@@ -17,13 +20,34 @@ QUERY_BLOCK = 1024  # queries that share a mask, where attention is not plainly 
 class TorchAttention(nn.Module):
     """Under context parallelism it gathers all keys and values."""
 
-    def __init__(self, config: Any, layer_number: int, attn_mask_type: Any, **_: Any) -> None:
+    def __init__(
+        self,
+        config: Any,
+        layer_number: int,
+        attn_mask_type: Any,
+        softmax_scale: float | None = None,  # latent attention has its own
+        **_: Any,
+    ) -> None:
         super().__init__()
         self.config, self.causal = config, attn_mask_type == AttnMaskType.causal
         windowed = is_layer_window_attention(
             config.window_size, config.window_attn_skip_freq, layer_number
         )
         self.keys_before: int | None = config.window_size[0] if windowed else None
+        self.scale = softmax_scale or config.softmax_scale
+        self.softmax_offset = _sinks(config) if config.softmax_type == "learnable" else None
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
+    ) -> Any:
+        return make_sharded_tensors_for_checkpoint(
+            self.state_dict(keep_vars=True),
+            prefix,
+            {"softmax_offset": 0},
+            sharded_offsets,
+            tp_group=parallel_state.get_tensor_model_parallel_group(),
+            dp_cp_group=parallel_state.get_data_parallel_group(with_context_parallel=True),
+        )
 
     def forward(
         self,
@@ -40,11 +64,8 @@ class TorchAttention(nn.Module):
         group = parallel_state.get_context_parallel_group()
         if group.size() > 1:
             key, value = _whole_sequence(key, group), _whole_sequence(value, group)
-        if (
-            self.causal
-            and attention_bias is None
-            and (group.size() > 1 or self.keys_before is not None)
-        ):
+        is_plain = group.size() == 1 and self.keys_before is None and self.softmax_offset is None
+        if self.causal and attention_bias is None and not is_plain:
             return self._in_blocks(query, key, value, group)
         mask = None if attention_mask is None else ~attention_mask
         if attention_bias is not None:
@@ -76,6 +97,14 @@ class TorchAttention(nn.Module):
     def _attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None
     ) -> torch.Tensor:
+        scale, value_width = self.scale or query.shape[-1] ** -0.5, value.shape[-1]
+        if self.softmax_offset is not None and mask is not None:
+            query, key, value, mask = _with_sinks(
+                self.softmax_offset / scale, query, key, value, mask
+            )
+        # On a CPU the fused kernel takes only one width; the other keeps every score.
+        width = max(query.shape[-1], value.shape[-1])
+        query, key, value = (_widened(x, width) for x in (query, key, value))
         # Each tp rank has other heads, so it needs a dropout mask of its own.
         dropout = self.config.attention_dropout * self.training
         with tensor_parallel.get_cuda_rng_tracker().fork() if dropout else contextlib.nullcontext():
@@ -86,10 +115,41 @@ class TorchAttention(nn.Module):
                 attn_mask=mask,
                 dropout_p=dropout,
                 is_causal=self.causal and mask is None,
-                scale=self.config.softmax_scale,
+                scale=scale,
                 enable_gqa=query.shape[2] != key.shape[2],
             )
-        return output.permute(2, 0, 1, 3).flatten(2)
+        return output[..., :value_width].permute(2, 0, 1, 3).flatten(2)
+
+
+def _sinks(config: Any) -> nn.Parameter:
+    heads = config.num_attention_heads // config.tensor_model_parallel_size
+    sinks = nn.Parameter(torch.zeros(heads, dtype=config.params_dtype))
+    tensor_parallel.set_tensor_model_parallel_attributes(sinks, is_parallel=True, dim=0, stride=1)
+    return sinks
+
+
+def _with_sinks(
+    products: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Add a key without a value, whose product with every query of a head is that head's.
+
+    It lies along a new axis, on which the queries are 1 and the other keys 0. The fused kernel
+    would not give a gradient for a sink in the mask.
+    """
+    width = query.shape[-1]
+    sink = functional.pad(products[:, None], (width, 0)).expand(1, query.shape[1], -1, -1)
+    key = torch.cat([_widened(key, width + 1), sink])
+    value = torch.cat([value, torch.zeros_like(value[:1])])
+    return functional.pad(query, (0, 1), value=1), key, value, functional.pad(mask, (0, 1))
+
+
+def _widened(heads: torch.Tensor, width: int) -> torch.Tensor:
+    missing = width - heads.shape[-1]
+    return functional.pad(heads, (0, missing)) if missing else heads
 
 
 def _pieces_of(rank: int, cp: int) -> tuple[int, int]:

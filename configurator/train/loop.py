@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import functools
 import logging
 import math
 import statistics
@@ -19,13 +20,14 @@ from configurator.cost.calibration import shipped_calibration
 from configurator.errors import ConfiguratorError
 from configurator.files.checkpoint_folders import Checkpoint
 from configurator.planning.ranking import candidate_of
+from configurator.recipes.schema import Recipe
 from configurator.train import checkpoints, optimization, weights, without_transformer_engine
 from configurator.train.data import build_corpus
 from configurator.train.disks import host_group
 from configurator.train.loading import microbatches
 from configurator.train.metrics import recording
 from configurator.train.models import build_chunks
-from configurator.train.objectives import Batch, Objective
+from configurator.train.objectives import Batch, Objective, take_mtp_losses
 from configurator.train.session import Session
 from configurator.train.transformer_config import transformer_config
 
@@ -54,6 +56,7 @@ class Trainer:
             context_parallel_size=layout.cp,
             expert_model_parallel_size=layout.ep,
             expert_tensor_parallel_size=layout.etp if recipe.model.experts else None,
+            get_embedding_ranks=functools.partial(_embedding_ranks, recipe),
             create_gloo_process_groups=False,  # only for checkpoint formats that we do not use
         )
         self._seed_dropout()
@@ -79,16 +82,15 @@ class Trainer:
         origin, model = self.session.weights, self.recipe.model
         for parameter in (x for chunk in self.chunks for x in chunk.parameters()):
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+        fresh = weights.random_source(model, self.recipe.training.seed, self.device)
         if isinstance(origin, Checkpoint):
             checkpoints.load_weights(origin, self.chunks)
         elif isinstance(origin, Path):
             from configurator.train.huggingface_weights import open_weights
 
-            read = open_weights(origin, model)
-            weights.fill(self.chunks, lambda key, index, _: read(key, index))
+            weights.fill(self.chunks, open_weights(origin, model, fresh))
         else:
-            seed = self.recipe.training.seed
-            weights.fill(self.chunks, weights.random_source(model, seed, self.device))
+            weights.fill(self.chunks, fresh)
 
     def _seed_dropout(self) -> None:
         """Anew for each step, so that a resume needs no random state. tp ranks share the seed."""
@@ -152,6 +154,10 @@ class Trainer:
         )
         torch.cuda.synchronize()
         record = {"step": self.progress.step, "loss": loss, "lr": lr, "grad_norm": grad_norm}
+        if self.recipe.model.mtp_layers:
+            own = take_mtp_losses()
+            total, count = self._summed(sum(own), len(own) * self.microbatches)
+            record["mtp_loss"] = total / count
         record["step_seconds"] = time.perf_counter() - started
         return record | ({"loss_scale": scale} if self.recipe.training.precision == "fp16" else {})
 
@@ -225,6 +231,16 @@ class Trainer:
             f"predicted. Step time: {step_seconds:.3g} s measured (median), "
             f"{predicted.step_seconds:.3g} predicted."
         )
+
+
+def _embedding_ranks(recipe: Recipe, pipeline: list[int]) -> list[int]:
+    """Return the ranks of a pipeline that hold the embedding, and so must sum its gradient."""
+    model, ranks = recipe.model, {pipeline[0]}
+    if model.tied:
+        ranks.add(pipeline[-1])
+    if model.mtp_layers:
+        ranks.add(pipeline[-2 if recipe.layout.mtp_before_loss else -1])
+    return sorted(ranks)
 
 
 def _start_tp_overlap(tokens: int, config: Any) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from configurator.errors import ConfiguratorError, InputError
 from configurator.megatron.releases import NEWEST, OLDEST, at_least, series
 from configurator.recipes.schema import Recipe
+from configurator.train.recurrent_packages import require_kernels
 from configurator.train.supervisor import ERROR_FOLDER
 
 _MODULES = ("torch", "megatron", "psutil")
@@ -22,6 +23,7 @@ def require_train_extra(recipe: Recipe) -> None:
             f"Training needs the train extra, and {', '.join(missing)} cannot be imported. "
             'In a clone of llm-configurator, run: pip install ".[train]"'
         )
+    require_kernels(recipe)
     found, needed = installed_release(), recipe.launch.megatron
     if found and at_least(found, needed) and at_least(NEWEST, found):
         return

@@ -1,4 +1,4 @@
-"""Fixes for faults of megatron-core that lose a job's work or keep it from starting.
+"""Fixes for faults of megatron-core that lose a job's work, spoil it, or keep it from starting.
 
 llm-configurator's trainer installs them itself. Jobs of Megatron-LM and Megatron-Bridge carry this
 file as a sitecustomize.py, which Python runs at its start. So it needs nothing but the standard
@@ -240,6 +240,68 @@ def _allow_expert_biases(experts: Any) -> None:
                         parameter.sequence_parallel, parameter.tensor_model_parallel = False, True
 
 
+def _keep_selection_bias_exact(router: Any) -> None:
+    """Keep the cast to 16 bits from rounding the bias, and before 0.20 the counts that move it."""
+
+    @_wrap(router.TopKRouter, "_apply")
+    def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        names = ("expert_bias", "local_tokens_per_expert")
+        before = {name: getattr(self, name, None) for name in names}
+        result = original(self, *args, **kwargs)
+        for name, exact in before.items():
+            if exact is not None and exact.dtype != getattr(self, name).dtype:
+                setattr(self, name, exact.to(getattr(self, name).device))
+        return result
+
+
+def _count_each_weight_once(extension: Any) -> None:
+    """Say truly which weights tp splits: the gradient norm takes the others from one rank only."""
+    if not getattr(extension, "HAVE_TE", True):
+        return
+
+    @_wrap(extension.TEDotProductAttention, "__init__")  # fixed in 0.21
+    def _sinks(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.config.softmax_type == "learnable":
+            self.softmax_offset.tensor_model_parallel = True
+
+    @_wrap(extension.TELinear, "__init__")  # fixed in 0.17
+    def _whole_projections(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if kwargs.get("parallel_mode") == "duplicated":
+            for parameter in self.parameters():
+                parameter.tensor_model_parallel = False
+
+
+def _weigh_predictions_alike(prediction: Any) -> None:
+    """Divide the prediction layers' loss by the mean count of tokens over cp, not by a rank's own.
+
+    The rank with the end of a sequence has fewer, so that the gradient would depend on cp.
+    """
+    if not _may_lack_fix_of(21):
+        return
+
+    @_wrap(prediction, "roll_tensor")
+    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        rolled, count = original(*args, **kwargs)
+        group = kwargs.get("cp_group")
+        is_loss_mask = count is not None and count.is_floating_point()
+        if is_loss_mask and group is not None and group.size() > 1:
+            prediction.torch.distributed.all_reduce(count, group=group)
+            count = count / group.size()
+        return rolled, count
+
+
+def _leave_direct_queries_unnormed(norm_config: Any) -> None:
+    """From 0.19 on, latent attention without a query latent gets a norm that no such model has."""
+
+    @_wrap(getattr(norm_config, "QKNormConfigResolver", None), "_mla_fused_linear_or_default")
+    def _(original: Any, self: Any, module_spec: Any, module_name: str) -> Any:
+        if module_name == "linear_q_proj" and module_spec:
+            return module_spec
+        return original(self, module_spec, module_name)
+
+
 def _recompute_with_mask_pairs(random: Any) -> None:
     """T5's cross attention takes a pair of masks, and recomputation can keep only tensors."""
 
@@ -287,12 +349,16 @@ def _keep_sentinels(tokenizers: Any) -> None:
 
 _FIXES = {
     "megatron.core.dist_checkpointing.strategies.filesystem_async": _keep_save_manager,
+    "megatron.core.extensions.transformer_engine": _count_each_weight_once,
     "megatron.core.optimizer.distrib_optimizer": _guard_optimizer_state,
     "megatron.core.pipeline_parallel.p2p_communication": _keep_outputs_until_sent,
     "megatron.core.tensor_parallel.layers": _do_without_apex,
     "megatron.core.tensor_parallel.random": _recompute_with_mask_pairs,
     "megatron.core.tokenizers.text.libraries.huggingface_tokenizer": _keep_sentinels,
+    "megatron.core.transformer.mla_qk_norm_config": _leave_direct_queries_unnormed,
     "megatron.core.transformer.moe.experts": _allow_expert_biases,
+    "megatron.core.transformer.moe.router": _keep_selection_bias_exact,
+    "megatron.core.transformer.multi_token_prediction": _weigh_predictions_alike,
 }
 
 

@@ -68,6 +68,30 @@ def _patch_start_up() -> None:
     mock.patch.object(torch.nn.Module, "cuda", lambda module, *_, **__: module).start()
 
 
+def _use_our_local_layers() -> None:
+    """Supply the layers that Megatron has only with Transformer Engine, or has wrong without it."""
+    from megatron.core.models.gpt import gpt_layer_specs
+    from megatron.training import get_args
+
+    from configurator.train import gated_delta, latent_experts, mamba
+    from configurator.train.latent_attention import with_whole_down_projections
+    from configurator.train.layer_specs import with_torch_attention
+
+    stock_spec = gpt_layer_specs.get_gpt_layer_local_spec
+
+    def local_spec(num_experts: int | None = None, *rest: Any, **options: Any) -> Any:
+        spec, args = stock_spec(num_experts, *rest, **options), get_args()
+        if args.multi_latent_attention:
+            spec = with_whole_down_projections(spec, args, has_experts=bool(num_experts))
+        is_stock = not args.multi_latent_attention and args.softmax_type != "learnable"
+        return spec if is_stock else with_torch_attention(spec)
+
+    gpt_layer_specs.get_gpt_layer_local_spec = local_spec
+    latent_experts.allow()
+    mamba.stand_in_for_stock_spec()
+    gated_delta.stand_in_for_stock_spec()
+
+
 def _teach_optimizer_torchs_adam() -> None:
     """The distributed optimizer expects a fused Adam, which keeps one step count for a group."""
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
@@ -111,6 +135,7 @@ def main() -> None:
     without_transformer_engine.apply()
     if importlib.util.find_spec("apex") is None:
         _teach_optimizer_torchs_adam()
+    _use_our_local_layers()
     _patch_start_up()
     # This stays the main module: a save's helper process imports that, and has no patches.
     sys.argv[0] = str(script)

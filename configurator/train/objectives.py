@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 from torch.nn import functional
 
 from configurator.recipes.schema import Recipe
@@ -20,6 +21,17 @@ Result = tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]
 def _mean_loss(token_losses: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     mask = mask.float()
     return ((token_losses.float() * mask).sum(dim=1) / mask.sum(dim=1).clamp(min=1)).mean()
+
+
+def take_mtp_losses() -> list[float]:
+    """Return each prediction layer's loss, summed over the micro-batches since the last call.
+
+    The list is empty on a rank that does not compute them.
+    """
+    tracker = MTPLossLoggingHelper.tracker
+    sums = tracker.get("loss_values", tracker.get("values"))  # renamed in 0.19
+    tracker.clear()
+    return [] if sums is None else sums.tolist()
 
 
 class Objective:
@@ -35,7 +47,11 @@ class Objective:
             positions = torch.arange(batch["tokens"].shape[1], device=self._device)
             batch = {**batch, "positions": positions.expand_as(batch["tokens"])}
             batch = {name: own_tokens(values) for name, values in batch.items()}
-            output = chunk(batch["tokens"], batch["positions"], None, labels=batch["labels"])
+            # Megatron adds the gradient of the prediction layers' loss by itself.
+            mask = {"loss_mask": batch["loss_mask"].float()} if self._model.mtp_layers else {}
+            output = chunk(
+                batch["tokens"], batch["positions"], None, labels=batch["labels"], **mask
+            )
         elif architecture == "encoder":
             types = batch["types"] if self._model.sentence_head else None
             output = chunk(

@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 from megatron.core.activations import squared_relu
-from megatron.core.transformer import TransformerConfig
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 from torch.nn import functional
 
-from configurator.megatron.setting import TRANSFORMER
-from configurator.megatron.settings import megatron_config, section_of
+from configurator.megatron.settings import megatron_config, transformer_fields
 from configurator.recipes.schema import Recipe
 
 _ACTIVATIONS = {
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": quick_gelu,
     "relu": functional.relu,
     "relu2": squared_relu,
     "silu": functional.silu,
@@ -33,12 +34,14 @@ def transformer_config(recipe: Recipe, *, with_engine: bool) -> Any:
     if not with_engine:
         off: dict[str, Any] = dict.fromkeys(_ENGINE_KERNELS, False)
         recipe = replace(recipe, kernels=replace(recipe.kernels, **off))
-    fields = section_of(megatron_config(recipe), TRANSFORMER)
+    fields = transformer_fields(megatron_config(recipe))
     backend, dtype = fields.pop("attention_backend", None), getattr(torch, fields["params_dtype"])
     if with_engine:
         fields |= {"attention_backend": AttnBackend[backend], "gradient_accumulation_fusion": True}
+    else:
+        fields["transformer_impl"] = "local"
     fields |= {"activation_func": _ACTIVATIONS[fields["activation_func"]], "params_dtype": dtype}
-    return TransformerConfig(
+    config = (MLATransformerConfig if recipe.model.latent_attention else TransformerConfig)(
         pipeline_dtype=dtype,
         use_cpu_initialization=recipe.cluster.gpu.is_cpu,
         # weights.py draws them all again, but only this marks the weights that tp splits.
@@ -46,3 +49,7 @@ def transformer_config(recipe: Recipe, *, with_engine: bool) -> Any:
         deallocate_pipeline_outputs=True,
         **fields,
     )
+    # Megatron's checks refuse a selection bias beside a softmax, which routing.py supplies.
+    config.moe_router_enable_expert_bias = recipe.model.router.selection_bias != "none"
+    config.moe_router_bias_update_rate = recipe.training.selection_bias_rate
+    return config

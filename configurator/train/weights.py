@@ -11,12 +11,15 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedObject, apply_factories
 
 from configurator.recipes.schema import Model
+from configurator.train import recurrent_weights
 
 # A tensor's key, the numbers of its layer and expert, and its shape, to the whole tensor.
 Source = Callable[[str, tuple[int, ...], tuple[int, ...]], torch.Tensor]
 
 _VOCABULARY_KEYS = ("word_embeddings.weight", "output_layer.weight")
-_WRITES_TO_RESIDUAL = ("linear_proj.weight", "linear_fc2.weight")
+_WRITES_TO_RESIDUAL = tuple(
+    f"{x}.weight" for x in ("linear_proj", "linear_fc2", "out_proj", "fc2_latent_proj")
+)
 
 
 def sharding_metadata() -> dict[str, Any]:
@@ -44,15 +47,18 @@ def derived_seed(*parts: object) -> int:
 
 def random_source(model: Model, seed: int, device: torch.device) -> Source:
     """Megatron's distributions, each tensor drawn from a seed of its own."""
+    blocks = model.layers if model.hybrid_pattern else 2 * model.layers
 
     def draw(key: str, index: tuple[int, ...], shape: tuple[int, ...]) -> torch.Tensor:
-        if len(shape) == 1:
+        generator = torch.Generator(device).manual_seed(derived_seed(seed, key, index))
+        if (special := recurrent_weights.draw(model, key, shape, generator)) is not None:
+            return special
+        if len(shape) == 1 and not key.endswith("softmax_offset"):
             is_scale = not key.endswith("bias") and not model.zero_centered_norm
             return torch.full(shape, float(is_scale), device=device)
         if key.endswith(_VOCABULARY_KEYS):
             shape = (model.vocab, *shape[1:])
-        scaled_down = math.sqrt(2 * model.layers) if key.endswith(_WRITES_TO_RESIDUAL) else 1
-        generator = torch.Generator(device).manual_seed(derived_seed(seed, key, index))
+        scaled_down = math.sqrt(blocks) if key.endswith(_WRITES_TO_RESIDUAL) else 1
         whole = torch.empty(shape, device=device)
         return whole.normal_(std=model.init_std / scaled_down, generator=generator)
 

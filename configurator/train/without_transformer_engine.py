@@ -13,6 +13,7 @@ def is_needed() -> bool:
 
 
 def apply() -> None:
+    from megatron.core.transformer import multi_latent_attention, multi_token_prediction
     from megatron.core.transformer.moe import moe_utils
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
@@ -21,6 +22,9 @@ def apply() -> None:
     )
     if not hasattr(moe_utils, "te_general_gemm"):  # read by the router, but defined only with it
         moe_utils.te_general_gemm = None
+    # 0.21 asks isinstance() about classes that exist only with it.
+    multi_latent_attention.QuantizedTensor = type("QuantizedTensor", (), {})
+    multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
 
 
 class Norm(nn.Module):

@@ -43,6 +43,7 @@ def main():
         torch.distributed.new_group = reused_group
         for recipe, options in jobs:
             asked.clear()
+            rank_setups.forget_balance_losses()
             if torch.distributed.get_rank() == 0:
                 print(options.out.name, flush=True)
             Trainer(session_of(recipe, options)).train(threading.Event())

@@ -12,10 +12,21 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedBase
 from megatron.core.optimizer import distrib_optimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from megatron.core.transformer.moe import moe_utils
 
 from configurator.train import checkpoints, loop, optimization, transformer_config
 from configurator.train.shards import optimizer_parts
 from configurator.train.weights import sharded_weights, sharding_metadata
+
+
+def forget_balance_losses():
+    """Megatron's record of them is sized for the layers of the first model of the process."""
+    try:
+        from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
+    except ImportError:
+        moe_utils.get_moe_layer_wise_logging_tracker().clear()
+    else:
+        destroy_moe_metrics_tracker()
 
 
 def small_buckets():
