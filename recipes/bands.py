@@ -36,6 +36,15 @@ DECODER_BANDS = (
     Band(1105, 25600, 160, 0.3e-4),
 )
 
+
+def bands_with_head_dim(head_dim: int) -> tuple[Band, ...]:
+    """Return the decoders' bands with heads of one size, and enough of them to span the width."""
+    return tuple(
+        band._replace(heads=max(band.heads, band.hidden // head_dim), head_dim=head_dim)
+        for band in DECODER_BANDS
+    )
+
+
 BERT_BANDS = (
     Band(0.25, 768, 12, 2e-4),
     Band(0.5, 1024, 16, 2e-4),

@@ -10,7 +10,7 @@ from configurator.recipes.bands import DECODER_BANDS, Band
 from configurator.recipes.hardware import DEFAULT_GPU, cluster_of
 from configurator.recipes.schema import Layout, Model, Recipe, Training
 
-TRILLION = 10**12
+BILLION, TRILLION = 10**9, 10**12
 
 # Presets that train in seconds. 1024 entries need no padding up to tp 8.
 TINY_MODEL: dict[str, Any] = {"vocab": 1024, "max_positions": 64}
@@ -50,6 +50,7 @@ class Family:
     rows: Mapping[str, Size]
     template: str  # the preset that other sizes are scaled from, and the default
     published_sizes: Mapping[float, str] = field(default_factory=dict)
+    why_no_size: str | None = None  # None: other sizes are derived from the template
     bands: tuple[Band, ...] = DECODER_BANDS
     # NeMo's corrections to the rule of thumb, for a vocabulary that dominates small models.
     budget_size_factor: float = 1.0

@@ -1,7 +1,11 @@
-"""gpt-oss."""
+"""OpenAI's gpt-oss. Other sizes take the 20B's 32 experts.
+
+Its training settings are not published; these are Llama 2's, at the length that YaRN extends.
+"""
 
 from dataclasses import replace
 
+from configurator.recipes.bands import bands_with_head_dim
 from configurator.recipes.family import TINY_MODEL, TINY_TRAINING, TRILLION, Family, Size
 from configurator.recipes.llama import BLOCK
 from configurator.recipes.sections import RopeScaling
@@ -49,5 +53,12 @@ FAMILY = Family(
         "gpt_oss_120b": Size(36, 2880, 64, 8, 2880, 3e-4),
     },
     template="gpt_oss_20b",
+    published_sizes={
+        20: "gpt_oss_20b",
+        21: "gpt_oss_20b",
+        117: "gpt_oss_120b",
+        120: "gpt_oss_120b",
+    },
+    bands=bands_with_head_dim(64),
 )
 pretrain_recipe = FAMILY.pretrain_recipe

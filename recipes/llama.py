@@ -1,9 +1,13 @@
-"""Llama 2 to 3.2. Other sizes take Llama 3's block."""
+"""Llama 2 to 4. Other sizes take Llama 3's block.
+
+Of Llama 4's settings only the tokens are published; the others are Llama 3's. These are its text
+models, and Scout is without the RoPE scaling that made its context longer.
+"""
 
 from typing import Any
 
 from configurator.recipes.family import TINY_MODEL, TINY_TRAINING, TRILLION, Family, Size
-from configurator.recipes.schema import RopeScaling
+from configurator.recipes.sections import QueryScaling, RopeScaling, Router
 
 BLOCK = {"tied": False, "activation": "silu", "gated": True, "norm": "rmsnorm", "position": "rope"}
 
@@ -24,6 +28,24 @@ _V31 = _long_context(8)
 _V32 = {**_long_context(32), "tied": True}
 _V32_RUN = {"tokens": 9 * TRILLION}
 _LARGEST_RUN = {"gbs": 2048, "schedule": {"warmup_steps": 8000, "min_lr_fraction": 0.01}}
+_V4 = {
+    "vocab": 202048,
+    "sliding_window": 8192,
+    "chunked_window": True,
+    "full_attention_every": 4,
+    "rope_pattern": "RRRN",
+    "query_scaling": QueryScaling(beta=0.1, positions=8192, only_without_rope=True),
+    "top_k": 1,
+    "expert_ffn": 8192,
+    "shared_expert_ffn": 8192,
+    "normalize_top_k": False,
+    "router": Router(scores="sigmoid", weighs_input=True),
+}
+_SCOUT = {**_V4, "max_positions": 131072, "experts": 16, "qk_norm": True, "qk_norm_kind": "l2"}
+_MAVERICK = {**_V4, "max_positions": 1048576, "experts": 128, "ffn_pattern": "DE"}
+_V4_RUN = {"expert_balance_loss": 0.001, "tokenizer": "meta-llama/Llama-4-Scout-17B-16E"}
+_SCOUT_RUN = {**_V4_RUN, "tokens": 40 * TRILLION}
+_MAVERICK_RUN = {**_V4_RUN, "tokens": 22 * TRILLION}
 
 FAMILY = Family(
     name="llama",
@@ -46,6 +68,8 @@ FAMILY = Family(
         "llama31_405b": Size(126, 16384, 128, 8, 53248, 8e-5, _V31, _LARGEST_RUN),
         "llama32_1b": Size(16, 2048, 32, 8, 8192, 3e-4, _V32, _V32_RUN),
         "llama32_3b": Size(28, 3072, 24, 8, 8192, 3e-4, _V32, _V32_RUN),
+        "llama4_scout": Size(48, 5120, 40, 8, 16384, 3e-4, _SCOUT, _SCOUT_RUN),
+        "llama4_maverick": Size(48, 5120, 40, 8, 16384, 3e-4, _MAVERICK, _MAVERICK_RUN),
     },
     template="llama3_8b",
     published_sizes={
