@@ -1,7 +1,6 @@
 """A Hugging Face config.json as a model, read as transformers reads it, without transformers."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,22 +8,29 @@ from typing import Any
 from configurator.errors import InputError, shown
 from configurator.fields import checked, checked_as, field_types
 from configurator.files.reading import read_json, user_path
+from configurator.huggingface.keys import ACTIVATIONS, PLAIN_FIELDS, Config, ModelType
+from configurator.huggingface.layer_mix import with_layer_mix
 from configurator.huggingface.model_types import (
-    ACTIVATIONS,
     MODEL_TYPES,
-    PLAIN_FIELDS,
-    SPELLINGS,
-    ModelType,
+    TextModel,
+    is_from_transformers_5,
+    text_model_in,
 )
+from configurator.huggingface.refusals import refuse_unknown_type, refuse_variants
+from configurator.huggingface.rope import rope_fields, with_rope_parameters
 from configurator.recipes.catalog import FAMILIES
 from configurator.recipes.family import Preset
-from configurator.recipes.schema import Model
-from configurator.recipes.yarn import YARN_FIELDS, yarn_attention_factor
+from configurator.recipes.schema import Model, Training
+from configurator.recipes.sections import Router
 from configurator.sizing.shape import Sized, band_lr
 
-Config = Mapping[str, Any]
-
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt", "vocab.json")
+# Keys in which null stands for a value that the others give.
+_DERIVED_IF_NULL = (
+    *("num_key_value_heads", "head_dim", "intermediate_size", "num_decoder_layers"),
+    *("partial_rotary_factor", "num_nextn_predict_layers"),
+)
+_LATENT_NORM_EPS = 1e-6  # transformers' own, whatever the file says
 
 
 def read_huggingface(given_path: str) -> Sized:
@@ -38,7 +44,7 @@ def read_huggingface(given_path: str) -> Sized:
         (model, training), notes = _convert(config, name or "model")
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    except (TypeError, AttributeError, ArithmeticError) as error:
+    except (TypeError, AttributeError, ArithmeticError, LookupError, ValueError) as error:
         raise InputError(f"{path}: a value has the wrong type or size: {shown(error)}.") from None
     has_tokenizer = any((path.parent / file).is_file() for file in _TOKENIZER_FILES)
     training = replace(training, tokenizer=_folder(given_path) if has_tokenizer else None)
@@ -68,99 +74,65 @@ def model_of(config: Config) -> Model:
     return _convert(config, "model").preset.model
 
 
+def has_interleaved_rope(config: Config) -> bool:
+    """Whether the weights rotate neighbouring channels together, rather than the two halves."""
+    return bool(_keys_of(text_model_in(config)).get("rope_interleave"))
+
+
 def _convert(whole: Config, name: str) -> Sized:
-    config = whole.get("text_config") or whole
-    type_name = config.get("model_type", whole.get("model_type"))
-    _refuse_what_is_not_modelled(config, type_name)
-    model_type = MODEL_TYPES[type_name]
-    keys = _with_defaults(config, model_type)
-    if whole.get("tie_word_embeddings") and "tie_word_embeddings" not in config:
-        keys["tie_word_embeddings"] = True
-    tying_is_lost = type_name == "mt5" and _is_from_transformers_5(whole)
-    if tying_is_lost:
+    text = text_model_in(whole)
+    keys = _keys_of(text)
+    model_type = MODEL_TYPES[text.type_name]
+    fields = _fields(model_type, text.config, keys)
+    refuse_variants(text.type_name, text.config, keys, fields)
+    model = Model(name=name, family=model_type.family, **fields)
+    return Sized(Preset(model, _training(model, keys)), _notes(whole, text, model))
+
+
+def _keys_of(text: TextModel) -> Config:
+    """Return the keys that the model's type reads, each under one name."""
+    type_name, config, _ = text
+    refuse_unknown_type(type_name, config)
+    keys = MODEL_TYPES[type_name].keys_in(config)
+    if _tying_is_lost(text):
         keys["tie_word_embeddings"] = False
     if type_name == "t5" and "scale_decoder_outputs" in config:
         # transformers 5 calls every T5 tied, and moves what that key used to say to this one.
         scaled = config["scale_decoder_outputs"]
         keys["tie_word_embeddings"] = checked_as("scale_decoder_outputs", scaled, bool)
-    fields = {**_rope_scaling(config, keys), **_plain_fields(keys)}
-    fields |= {**_block(config, keys), **_window(config, keys, fields), **model_type.block}
+    return with_rope_parameters(config, keys)
+
+
+def _tying_is_lost(text: TextModel) -> bool:
+    return text.type_name == "mt5" and is_from_transformers_5(text.config)
+
+
+def _fields(model_type: ModelType, config: Config, keys: Config) -> dict[str, Any]:
+    plain = _plain_fields(model_type, config, keys)
+    fields = plain | _block(config, keys) | dict(model_type.block)
+    if "latent_attention" in fields:  # whose head_dim, in a file, is the rotated part alone
+        fields["head_dim"] = keys["qk_nope_head_dim"] + keys["qk_rope_head_dim"]
+        fields["kv_heads"] = fields["heads"]
+    if "router" in fields:
+        router = vars(Router()) | plain.get("router", {}) | fields["router"]
+        fields["router"] = router | _expert_groups(keys)
+    if not fields.get("qk_norm"):
+        fields.pop("qk_norm_kind", None)
     if fields.get("architecture") == "encoder":
         fields["sentence_head"] = "maskedlm" not in str(config.get("architectures")).lower()
-    family = FAMILIES[model_type.family]
-    model = Model(name=name, family=family.name, **fields)
-
-    training = family.preset(family.template).training
-    seq = min(training.seq, model.max_positions)
-    training = replace(
-        training,
-        seq=seq,
-        decoder_seq=training.decoder_seq and min(training.decoder_seq, seq),
-        lr=band_lr(family, model),
-        expert_balance_loss=keys.get("router_aux_loss_coef", training.expert_balance_loss),
-    )
-    notes = {
-        "Only the language model is planned, not the vision or audio parts.": config is not whole
-        or "vision_config" in whole,
-        "quantization_config is left out: training is planned unquantized.": "quantization_config"
-        in whole,
-        "The router's jitter noise is left out.": config.get("router_jitter_noise"),
-        "transformers 5 calls every mT5 tied. This one is planned untied, as Google's are; "
-        "model.tied=true changes that.": tying_is_lost and config.get("tie_word_embeddings"),
-    }
-    return Sized(Preset(model, training), tuple(note for note, due in notes.items() if due))
+    return with_layer_mix(keys, fields | rope_fields(keys, fields["head_dim"]))
 
 
-def _is_from_transformers_5(config: Config) -> bool:
-    """Whether transformers 5 or a later one wrote the file."""
-    major = re.match(r"\d{1,3}", str(config.get("transformers_version")))
-    return major is not None and int(major[0]) >= 5
-
-
-def _refuse_what_is_not_modelled(config: Config, type_name: object) -> None:
-    if not isinstance(type_name, str):
-        raise InputError("has no model_type, so it is not a Hugging Face model configuration.")
-    words = " ".join([type_name, *config]).lower()
-    features = {
-        "latent attention (MLA)": "kv_lora_rank" in config,
-        "Mamba (state-space) layers": "mamba" in words or "ssm_" in words,
-        "dense layers among its expert layers": config.get("mlp_only_layers")
-        or config.get("decoder_sparse_step", 1) != 1,
-        "cross attention in a single stack": config.get("add_cross_attention"),
-        "attention scaled by layer number": config.get("scale_attn_by_inverse_layer_idx"),
-        "bidirectional attention in a decoder": config.get("use_bidirectional_attention"),
-        "BERT as a decoder": type_name == "bert" and config.get("is_decoder"),
-        "BERT with relative positions": type_name == "bert"
-        and config.get("position_embedding_type", "absolute") != "absolute",
-    }
-    for kind in config.get("layer_types") or ():
-        features[f"{shown(kind)} layers"] = kind not in ("full_attention", "sliding_attention")
-    for feature, present in features.items():
-        if present:
-            raise InputError(f"{shown(type_name)} here uses {feature}, which is not modelled.")
-    if type_name not in MODEL_TYPES:
-        known = ", ".join(name for name in MODEL_TYPES if not name.endswith("_text"))
-        raise InputError(f"model_type {shown(type_name)} is not modelled. These are: {known}.")
-
-
-def _with_defaults(config: Config, model_type: ModelType) -> dict[str, Any]:
-    keys = {}
-    for key, default in model_type.defaults.items():
-        spellings = [x for x in (key, *SPELLINGS.get(key, ())) if x not in model_type.unread]
-        keys[key] = next((config[name] for name in spellings if name in config), default)
-    return keys
-
-
-def _plain_fields(keys: Config) -> dict[str, Any]:
-    types = field_types(Model)
-    optional = ("num_key_value_heads", "head_dim", "intermediate_size", "num_decoder_layers")
+def _plain_fields(model_type: ModelType, config: Config, keys: Config) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, field in PLAIN_FIELDS.items():
+        if key not in keys or (keys[key] is None and key in _DERIVED_IF_NULL):
+            continue
         section, _, name = field.rpartition(".")
-        if key in keys and section:
-            fields.setdefault(section, {})[name] = keys[key]
-        elif key in keys and not (keys[key] is None and key in optional):
-            fields[name] = checked(key, keys[key], types[name])
+        owner = field_types(Model)[section].kind if section else Model
+        spelled = model_type.name_in(config, key) or key
+        values = fields.setdefault(section, {}) if section else fields
+        values[name] = checked(spelled, keys[key], field_types(owner)[name])
     fields.setdefault("kv_heads", 1 if keys.get("multi_query") else fields["heads"])
     fields.setdefault("head_dim", fields["hidden"] // fields["heads"])
     fields.setdefault("ffn", 4 * fields["hidden"])
@@ -191,53 +163,52 @@ def _block(config: Config, keys: Config) -> dict[str, Any]:
         block["attention_scale"] = keys["query_pre_attn_scalar"] ** -0.5
     if not keys.get("scale_attn_weights", True):
         block["attention_scale"] = 1.0
+    if "logits_scaling" in keys:
+        block["logit_scale"] = 1 / keys["logits_scaling"]
+    if "n_shared_experts" in keys:
+        block["shared_expert_ffn"] = (keys["n_shared_experts"] or 0) * keys["moe_intermediate_size"]
     return block
 
 
-def _rope_scaling(config: Config, keys: dict[str, Any]) -> dict[str, Any]:
-    """Return the scaling, and move what transformers 5 nests in `rope_parameters` into `keys`."""
-    if "rope_theta" not in keys:
+def _expert_groups(keys: Config) -> dict[str, Any]:
+    """Return the router's fields that keep a token's experts within a few groups."""
+    groups, chosen, method = keys.get("n_group"), keys.get("topk_group"), keys.get("topk_method")
+    if method == "greedy" or not groups or not chosen or chosen >= groups:
         return {}
-    rope: Any = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if "sliding_attention" in rope and "rope_local_base_freq" in keys:
-        keys["rope_local_base_freq"] = rope["sliding_attention"].get("rope_theta", 1e4)
-    rope = rope.get("full_attention", rope)
-    keys |= {k: rope[k] for k in ("rope_theta", "partial_rotary_factor") if k in rope and k in keys}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind in ("default", "mrope"):  # on text alone, multimodal RoPE is plain RoPE
-        return {}
-    if kind == "llama3" and (rope.get("low_freq_factor"), rope.get("high_freq_factor")) != (1, 4):
-        raise InputError("llama3 RoPE scaling is modelled with frequency factors 1 and 4 only.")
-    name = "original_max_position_embeddings"
-    original = rope.get(name, config.get(name))
-    factor = rope.get("factor") or keys["max_position_embeddings"] / original
-    scaling = {"kind": kind, "factor": factor, "original_positions": original}
-    return {"rope_scaling": scaling | (_yarn_fields(rope, factor) if kind == "yarn" else {})}
+    best = 1 if method else 2  # DeepSeek-V2 scores a group by one expert, and later models by two
+    is_usual = best == keys["num_experts_per_tok"] // chosen
+    return {"groups": groups, "top_groups": chosen, "best_per_group": None if is_usual else best}
 
 
-def _yarn_fields(rope: dict[str, Any], factor: float) -> dict[str, Any]:
-    fields = {x: rope[x] for x in YARN_FIELDS if rope.get(x) is not None}
-    if rope.get("mscale") and rope.get("mscale_all_dim"):
-        of_scales = yarn_attention_factor(factor, rope["mscale"], rope["mscale_all_dim"])
-        fields.setdefault("attention_factor", of_scales)
-    return fields
+def _training(model: Model, keys: Config) -> Training:
+    family = FAMILIES[model.family]
+    training = family.preset(family.template).training
+    seq = min(training.seq, model.max_positions)
+    return replace(
+        training,
+        seq=seq,
+        decoder_seq=training.decoder_seq and min(training.decoder_seq, seq),
+        lr=band_lr(family, model),
+        expert_balance_loss=keys.get("router_aux_loss_coef", training.expert_balance_loss),
+    )
 
 
-def _window(config: Config, keys: Config, fields: Config) -> dict[str, Any]:
-    if not (keys.get("sliding_window") and keys.get("use_sliding_window", True)):
-        return {}
-    numbers = range(1, fields["layers"] + 1)
-    if config.get("layer_types"):
-        full = [kind != "sliding_attention" for kind in config["layer_types"]]
-    elif "sliding_window_pattern" in keys:
-        full = [number % keys["sliding_window_pattern"] == 0 for number in numbers]
-    elif "shared_expert_intermediate_size" in keys:  # Qwen2 MoE alternates, up to a depth
-        full = [n % 2 == 0 or n > config.get("max_window_layers", 28) for n in numbers]
-    else:
-        full = [number <= keys.get("max_window_layers", 0) for number in numbers]
-    if all(full):
-        return {}
-    period = full.index(True) + 1 if any(full) else None
-    if period and full != [number % period == 0 for number in numbers]:
-        raise InputError("an irregular mix of sliding-window and full attention is not modelled.")
-    return {"sliding_window": keys["sliding_window"], "full_attention_every": period}
+def _notes(whole: Config, text: TextModel, model: Model) -> tuple[str, ...]:
+    config = text.config
+    ignored = MODEL_TYPES[text.type_name].ignored.items()
+    unread = [f"{key}={shown(config[key])}" for key, x in ignored if config.get(key, x) != x]
+    notes = {
+        "Only the language model is planned, not the vision or audio parts.": text.is_part,
+        "quantization_config is left out: training is planned unquantized.": "quantization_config"
+        in {*whole, *config},
+        "The router's jitter noise is left out.": config.get("router_jitter_noise"),
+        "transformers 5 calls every mT5 tied. This one is planned untied, as Google's are; "
+        "model.tied=true changes that.": _tying_is_lost(text) and config.get("tie_word_embeddings"),
+        f"transformers ignores {', '.join(unread)} in this type, and so does the plan.": unread,
+        "Multi-token prediction is planned as Megatron builds it; model.mtp_layers=0 leaves it "
+        "out.": model.mtp_layers,
+        f"The latents' norms have an epsilon of {model.norm_eps:g}, like the others; transformers "
+        f"gives them {_LATENT_NORM_EPS:g}.": model.latent_attention
+        and model.norm_eps != _LATENT_NORM_EPS,
+    }
+    return tuple(note for note, due in notes.items() if due)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from configurator.errors import InputError, shown
 from configurator.fields import field_types, stored_fields, value_at
-from configurator.huggingface.model_types import MODEL_TYPES, PLAIN_FIELDS, SPELLINGS
+from configurator.huggingface.keys import PLAIN_FIELDS, SPELLINGS
+from configurator.huggingface.model_types import MODEL_TYPES
 from configurator.huggingface.reading import model_of
 from configurator.recipes.schema import Model, RopeScaling
 from configurator.recipes.yarn import YARN_FIELDS
@@ -116,7 +117,7 @@ def _nearest(model: Model) -> _Export:
 
 
 def _is_same_kind(model: Model, type_name: str) -> bool:
-    _, block, keys, _ = MODEL_TYPES[type_name]
+    _, block, keys, *_ = MODEL_TYPES[type_name]
     return (
         block.get("architecture", "decoder") == model.architecture
         and ("num_local_experts" in keys) == bool(model.experts)
@@ -171,7 +172,7 @@ def _values(model: Model) -> dict[str, Any]:
     gated = "gated-gelu" if model.activation.startswith("gelu") else f"gated-{activation}"
     scale = model.attention_scale or model.head_dim**-0.5
     return {
-        **{key: value_at(model, field) for key, field in PLAIN_FIELDS.items()},
+        **{key: value_at(model, field) for key, field in PLAIN_FIELDS.items() if "." not in field},
         "intermediate_size": model.active_ffn,
         "moe_intermediate_size": model.active_ffn,
         "attention_dropout": model.score_dropout,
