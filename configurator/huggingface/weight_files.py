@@ -1,52 +1,75 @@
 """A folder of Hugging Face weights, checked against a model without torch."""
 
-import json
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from configurator.errors import InputError, shown
 from configurator.files.checkpoint_folders import FREE_MODEL_FIELDS
-from configurator.files.reading import read_json, read_text
+from configurator.files.reading import read_json
 from configurator.huggingface.reading import read_huggingface
+from configurator.huggingface.weight_headers import FETCH, Stored, stored_tensors
+from configurator.huggingface.weight_map import Weights, prediction_map, weight_map
+from configurator.huggingface.weight_names import Naming, naming_of, short_name
+from configurator.recipes.layers import DENSE, layer_kinds
 from configurator.recipes.schema import Model
 
-Shape = tuple[int, ...]
-
-_MODEL_TYPES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
-_FETCH = "Download the weights again."
-_MAX_INDEX_BYTES = 100 * 2**20  # safetensors' own limit on a header
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_DEQUANTIZE = "Use the unquantized release, or convert them to bf16 first."
 
 
-class Stored(NamedTuple):
-    file: Path
-    name: str
-    shape: Shape
+class CheckedWeights(NamedTuple):
+    stored: dict[str, Stored]  # by `short_name`
+    weights: Weights  # without the prediction layers that start afresh
+    warnings: list[str]
 
 
-def check_weights(path: Path, model: Model) -> dict[str, Stored]:
-    """Where each tensor lies, by its name less the leading "model." or "transformer."."""
+def check_weights(path: Path, model: Model) -> CheckedWeights:
+    """Find each of the model's tensors in the files, or raise why it cannot start from them."""
     if not path.exists():
         raise InputError(f"init={path} does not exist. Name a folder with model.safetensors.")
     folder = path if path.is_dir() else path.parent
-    _check_config(folder / "config.json", model)
-    stored = {}
-    for file in _weight_files(path, folder):
-        for name, shape in _read_header(file).items():
-            short = name.removeprefix("model.").removeprefix("transformer.")
-            stored[short] = Stored(file, name, shape)
-    if model.tied and "lm_head.weight" in stored:  # either of two tied tensors may be the one kept
-        embedding = "wte.weight" if model.position == "learned" else "embed_tokens.weight"
-        stored.setdefault(embedding, stored["lm_head.weight"])
-    for name, shape in _expected_shapes(model).items():
-        if name not in stored:
-            raise InputError(f"{path} lacks the tensor {name}, which config.json implies. {_FETCH}")
-        if stored[name].shape != shape:
+    naming = _checked_naming(folder / "config.json", model)
+    stored = {short_name(tensor.name): tensor for tensor in stored_tensors(path, folder)}
+    weights = weight_map(model, naming, stored)
+    _require_tensors(weights, stored, path)
+    warnings = []
+    for depth in range(min(model.mtp_layers, 1) if model.mtp_shared else model.mtp_layers):
+        layer = prediction_map(model, naming, stored, depth)
+        if lacking := [x.name for w in layer.values() for x in w.parts if x.name not in stored]:
+            warnings.append(
+                f"Prediction layer {depth + 1} starts from random weights, since {path} has no "
+                f"{lacking[0]}. model.mtp_layers={depth} trains without it."
+            )
+        else:
+            _require_tensors(layer, stored, path)
+            weights |= layer
+    if model.latent_attention and model.norm_eps != naming.latent_norm_eps:
+        warnings.append(
+            f"The norms of latent attention use norm_eps={model.norm_eps:g}, as in Megatron. "
+            f"transformers runs these weights with {naming.latent_norm_eps:g} there."
+        )
+    return CheckedWeights(stored, weights, warnings)
+
+
+def _require_tensors(weights: Weights, stored: Mapping[str, Stored], path: Path) -> None:
+    for name, shape in {x.name: x.shape for w in weights.values() for x in w.parts}.items():
+        tensor = stored.get(name)
+        if tensor is None and f"{name}_blocks" in stored:
+            raise InputError(f"{path}: the weights are quantized (MXFP4). {_DEQUANTIZE}")
+        if tensor is None:
+            raise InputError(f"{path} lacks the tensor {name}, which config.json implies. {FETCH}")
+        if tensor.dtype not in _FLOATS:
             raise InputError(
-                f"{stored[name].file}: {name} has the shape {stored[name].shape}, and config.json "
+                f"{path}: the weights are quantized ({name} is {shown(tensor.dtype)}). "
+                f"{_DEQUANTIZE}"
+            )
+        if tensor.shape != shape:
+            raise InputError(
+                f"{tensor.file}: {name} has the shape {tensor.shape}, and config.json "
                 f"implies {shape}. Use the config.json that came with these weights."
             )
-    return stored
 
 
 def check_for_transformers(folder: Path, model: Model) -> None:
@@ -58,8 +81,7 @@ def check_for_transformers(folder: Path, model: Model) -> None:
     if not config.is_file():
         raise InputError(f"init={folder} has no config.json. Name a Hugging Face model's folder.")
     if not any(folder.glob("pytorch_model*.bin")):  # transformers reads those too
-        for file in _weight_files(folder, folder):
-            _read_header(file)
+        stored_tensors(folder, folder)
     try:
         theirs = read_huggingface(str(config))[0].model
     except InputError:  # a type that only transformers knows
@@ -79,19 +101,22 @@ def _sizes_of(model: Model) -> dict[str, int]:
     return {name: getattr(model, name) for name in names} | width
 
 
-def _check_config(path: Path, model: Model) -> None:
+def _checked_naming(path: Path, model: Model) -> Naming:
+    """Return how the weights beside a config.json are named, if they are this model's."""
     if not path.is_file():
         raise InputError(f"{path} is missing. Put the model's config.json beside its weights.")
     config = read_json(path)
-    if config.get("model_type") not in _MODEL_TYPES:
-        raise InputError(
-            f"{path}: weights of model_type {shown(config.get('model_type'))} cannot be loaded. "
-            f"These can: {', '.join(_MODEL_TYPES)}."
-        )
-    if config.get("quantization_config"):
-        raise InputError(f"{path}: the weights are quantized. Use the unquantized release.")
+    try:
+        naming = naming_of(config)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    for part in (config, config.get("text_config")):
+        if isinstance(part, dict) and (scheme := part.get("quantization_config")):
+            method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
+            raise InputError(f"{path}: the weights are quantized ({shown(method)}). {_DEQUANTIZE}")
     theirs = read_huggingface(str(path))[0].model
     _require_equal(_function_of(model), _function_of(theirs), path)
+    return naming
 
 
 def _require_equal(ours: dict[str, Any], theirs: dict[str, Any], config: Path) -> None:
@@ -104,95 +129,18 @@ def _require_equal(ours: dict[str, Any], theirs: dict[str, Any], config: Path) -
 
 
 def _function_of(model: Model) -> dict[str, Any]:
-    """The fields that change what a dense decoder computes."""
-    unused = {*FREE_MODEL_FIELDS, "relative_buckets", "relative_max_distance", "normalize_top_k"}
+    """Return the fields that change what a decoder predicts for the next token."""
+    unused = {*FREE_MODEL_FIELDS, "relative_buckets", "relative_max_distance"}
+    unused |= {"mtp_layers", "mtp_shared", "mtp_pattern"}
+    if not model.experts:
+        unused |= {"normalize_top_k", "expert_ffn"}
+    elif all(kind.ffn != DENSE for kind in layer_kinds(model)):
+        unused.add("ffn")
     if model.position != "rope":
         unused |= {"rope_theta", "rope_theta_in_window", "rope_fraction", "rope_scaling"}
     elif not model.rope_scaling or model.rope_scaling.kind in ("llama3", "linear"):
         unused.add("max_positions")  # the other kinds of scaling read it
-    values = {f.name: getattr(model, f.name) for f in fields(model) if f.name not in unused}
-    return values | {"attention_scale": model.attention_scale or model.head_dim**-0.5}
-
-
-def _weight_files(path: Path, folder: Path) -> list[Path]:
-    index, whole = folder / "model.safetensors.index.json", folder / "model.safetensors"
-    if path.is_dir() and whole.exists():
-        return [whole]
-    if index.exists() and (path.is_dir() or path.suffix == ".safetensors"):
-        try:
-            names = json.loads(read_text(index, _MAX_INDEX_BYTES))["weight_map"].values()
-            shards = sorted({folder / name for name in names})
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise InputError(f"{index} holds no weight_map that can be read. {_FETCH}") from None
-        if path.is_dir() or path in shards:
-            return shards
-    if path.suffix == ".safetensors" and path.is_file():
-        return [path]
-    pickles = (".bin", ".pt", ".pth")
-    if any(file.suffix in pickles for file in (folder.iterdir() if path.is_dir() else [path])):
-        raise InputError(
-            f"{path} has only pickled weights, and loading a pickle can run code. Download "
-            "model.safetensors, or write it with transformers' save_pretrained."
-        )
-    raise InputError(f"{path} has no weights. Name a folder with model.safetensors or its shards.")
-
-
-def _read_header(file: Path) -> dict[str, Shape]:
-    try:
-        size = file.stat().st_size
-        with file.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            header = json.loads(stream.read(length) if length < _MAX_INDEX_BYTES else b"")
-        tensors = {name: entry for name, entry in header.items() if name != "__metadata__"}
-        needed = 8 + length + max(entry["data_offsets"][1] for entry in tensors.values())
-        shapes = {name: tuple(entry["shape"]) for name, entry in tensors.items()}
-    except OSError as error:
-        raise InputError(f"{file} cannot be read: {error.strerror}. {_FETCH}") from None
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise InputError(
-            f"{file} is truncated or no safetensors file; perhaps a Git LFS pointer. {_FETCH}"
-        ) from None
-    if size != needed:
-        fault = "truncated" if size < needed else "damaged"
-        raise InputError(f"{file} is {fault}: it has {size:,} bytes, not {needed:,}. {_FETCH}")
-    return shapes
-
-
-def _expected_shapes(model: Model) -> dict[str, Shape]:
-    hidden, ffn = model.hidden, model.ffn
-    queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
-    block: dict[str, Shape] = {}
-    shapes: dict[str, Shape] = {} if model.tied else {"lm_head.weight": (model.vocab, hidden)}
-    if model.position == "learned":
-        layers = "h"
-        shapes |= {"wte.weight": (model.vocab, hidden), "wpe.weight": (model.max_positions, hidden)}
-        shapes |= {"ln_f.weight": (hidden,), "ln_f.bias": (hidden,)}
-        for name, shape in {
-            "ln_1": (hidden,),
-            "ln_2": (hidden,),
-            "attn.c_attn": (hidden, 3 * hidden),
-            "attn.c_proj": (hidden, hidden),
-            "mlp.c_fc": (hidden, ffn),
-            "mlp.c_proj": (ffn, hidden),
-        }.items():
-            block |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
-    else:
-        layers = "layers"
-        shapes |= {"embed_tokens.weight": (model.vocab, hidden), "norm.weight": (hidden,)}
-        for name, shape, biased in (
-            ("input_layernorm", (hidden,), False),
-            ("post_attention_layernorm", (hidden,), False),
-            ("self_attn.q_proj", (queries, hidden), model.qkv_bias),
-            ("self_attn.k_proj", (keys, hidden), model.qkv_bias),
-            ("self_attn.v_proj", (keys, hidden), model.qkv_bias),
-            ("self_attn.o_proj", (hidden, queries), model.attention_out_bias),
-            ("mlp.gate_proj", (ffn, hidden), model.ffn_bias),
-            ("mlp.up_proj", (ffn, hidden), model.ffn_bias),
-            ("mlp.down_proj", (hidden, ffn), model.ffn_bias),
-        ):
-            block |= {f"{name}.weight": shape} | ({f"{name}.bias": shape[:1]} if biased else {})
-        if model.qk_norm:
-            block |= {f"self_attn.{x}_norm.weight": (model.head_dim,) for x in "qk"}
-    for layer in range(model.layers):
-        shapes |= {f"{layers}.{layer}.{name}": shape for name, shape in block.items()}
-    return shapes
+    values = {field.name: getattr(model, field.name) for field in fields(model)}
+    values["attention_scale"] = model.attention_scale or model.head_dim**-0.5
+    values["expert_ffn"] = model.active_ffn
+    return {name: value for name, value in values.items() if name not in unused}

@@ -69,7 +69,7 @@ def require_loadable(recipe: Recipe) -> None:
 
 
 def init_warnings(recipe: Recipe) -> list[str]:
-    """Say where `require_loadable` had no weights to check."""
+    """Say where `require_loadable` had no weights to check, and what is not taken from them."""
     init = recipe.training.init
     if init is None or "://" in init or not _is_loaded_by_us(recipe):
         return []
@@ -78,4 +78,6 @@ def init_warnings(recipe: Recipe) -> list[str]:
     with contextlib.suppress(InputError, OSError):  # `require_loadable` reports those
         if _is_planned_run(user_path(init)):
             return [f"init={shown(init, 200)} holds no checkpoint yet. Run that job first."]
+        if recipe.launch.runs_megatron and isinstance(initial_weights(recipe), Path):
+            return check_weights(user_path(init), recipe.model).warnings
     return []

@@ -1,75 +1,70 @@
-"""Hugging Face safetensors of the GPT-2 and Llama architectures, as Megatron arranges them."""
+"""Hugging Face safetensors, read as the whole tensors that Megatron's checkpoint keys name."""
 
-from collections.abc import Callable
+import functools
+import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
 
 from configurator.errors import InputError
 from configurator.huggingface.weight_files import check_weights
+from configurator.huggingface.weight_map import Part
 from configurator.recipes.schema import Model
+from configurator.train.weights import Source
 
-_QKV = "self_attention.linear_qkv"
-# Megatron's module: GPT-2's, and Llama's whose rows are joined to make it.
-_OUTSIDE_LAYERS = {
-    "embedding.word_embeddings": ("wte", "embed_tokens"),
-    "embedding.position_embeddings": ("wpe", ""),
-    "decoder.final_layernorm": ("ln_f", "norm"),
-    "output_layer": ("lm_head", "lm_head"),
-}
-_IN_LAYERS = {
-    "input_layernorm": ("ln_1", "input_layernorm"),
-    _QKV: ("attn.c_attn", "self_attn.q_proj self_attn.k_proj self_attn.v_proj"),
-    "self_attention.q_layernorm": ("", "self_attn.q_norm"),
-    "self_attention.k_layernorm": ("", "self_attn.k_norm"),
-    "self_attention.linear_proj": ("attn.c_proj", "self_attn.o_proj"),
-    "pre_mlp_layernorm": ("ln_2", "post_attention_layernorm"),
-    "mlp.linear_fc1": ("mlp.c_fc", "mlp.gate_proj mlp.up_proj"),
-    "mlp.linear_fc2": ("mlp.c_proj", "mlp.down_proj"),
-}
-# Checkpoints name a norm after the product that Transformer Engine fuses it with.
-_FUSED_NORMS = {
-    f"{_QKV}.layer_norm_": "input_layernorm.",
-    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+# Megatron's other names for what the map has one key for. Checkpoints name a norm after the
+# product that Transformer Engine fuses it with.
+_SYNONYMS = {
+    r"\.(transformer_layer|mtp_model_layer)\.(?!layers)": ".layers.0.",
+    r"\.mtp_model_layer\.": ".",
+    r"\.final_norm\.": ".final_layernorm.",
+    r"(?<=\d\.)norm\.": "input_layernorm.",
+    r"(self_attention|mixer)\.(linear_qkv|in_proj)\.layer_norm_": "input_layernorm.",
+    r"mlp\.linear_fc1\.layer_norm_": "pre_mlp_layernorm.",
+    r"linear_(q|kv)_up_proj\.layer_norm_": r"\1_layernorm.",
 }
 
 
-def open_weights(path: Path, model: Model) -> Callable[[str, tuple[int, ...]], torch.Tensor]:
-    """A reader of whole tensors, by key of `sharded_state_dict()` and (global layer,) or ()."""
-    stored = check_weights(path, model)
-    is_gpt2 = model.position == "learned"
+def _map_key(key: str, index: tuple[int, ...]) -> str:
+    """Return the map's key for a shard. Like layers, and experts, are stacked under one key."""
+    if re.match(r"decoder\.layers\.\D", key):
+        key = key.replace("layers.", f"layers.{index[0]}.", 1)
+    if ".experts.experts." in key:
+        key = key.replace(".experts.experts.", f".experts.{index[-1]}.")
+    for pattern, replacement in _SYNONYMS.items():
+        key = re.sub(pattern, replacement, key)
+    return key
 
-    def load(name: str) -> torch.Tensor:
-        with safe_open(stored[name].file, framework="pt") as file:
-            tensor: torch.Tensor = file.get_tensor(stored[name].name)
-        return tensor
 
-    def read(key: str, indices: tuple[int, ...]) -> torch.Tensor:
-        name = key.removeprefix("decoder.layers.")
-        for fused, plain in _FUSED_NORMS.items():
-            name = name.replace(fused, plain)
-        module, _, kind = name.rpartition(".")
-        if module == "output_layer" and model.tied:
-            module = "embedding.word_embeddings"
-        table = _IN_LAYERS if indices else _OUTSIDE_LAYERS
-        prefix = f"{'h' if is_gpt2 else 'layers'}.{indices[0]}." if indices else ""
-        sources = table.get(module, ("", ""))[0 if is_gpt2 else 1].split()
-        names = [f"{prefix}{source}.{kind}" for source in sources]
+def open_weights(path: Path, model: Model, fresh: Source) -> Source:
+    """Return a source of the folder's weights. Prediction layers that it lacks are `fresh`."""
+    stored, weights, _ = check_weights(path, model)
+
+    @functools.cache
+    def opened(file: Path) -> Any:
+        return safe_open(file, framework="pt")
+
+    def load(part: Part) -> torch.Tensor:
+        place = stored[part.name]
+        lazy = opened(place.file).get_slice(place.name)
+        tensor: torch.Tensor = lazy[:] if part.at is None else lazy[part.at]
+        return tensor.t() if part.transposed else tensor
+
+    def read(key: str, index: tuple[int, ...], shape: tuple[int, ...]) -> torch.Tensor:
+        name = _map_key(key, index)
+        if weight := weights.get(name):
+            whole = torch.cat([load(part) for part in weight.parts])
+            if weight.rows is not None:
+                whole = whole[torch.from_numpy(weight.rows)]
+            return whole.float() + weight.offset if weight.offset else whole
+        prediction_layer = re.match(r"mtp\.layers\.\d+\.", name)
+        if prediction_layer and f"{prediction_layer[0]}eh_proj.weight" not in weights:
+            return fresh(key, index, shape)
         # Megatron has one switch for several biases; one that the model lacks is zero.
-        if kind == "bias" and names and not any(name in stored for name in names):
-            weight = read(key.removesuffix("bias") + "weight", indices)
-            return weight.new_zeros(len(weight))
-        if not names or not all(name in stored for name in names):
-            raise InputError(f"{path} has no tensor for {key}. Plan with model={path}.")
-        parts = [load(name) for name in names]
-        if is_gpt2 and indices:
-            parts = [parts[0].t()]  # its Conv1D holds (inputs, outputs)
-        if module != _QKV:
-            return torch.cat(parts)
-        # Each group's queries, then its key, then its value, so that tp can cut between groups.
-        thirds = parts[0].chunk(3) if is_gpt2 else parts
-        groups = [torch.unflatten(third, 0, (model.kv_heads, -1)) for third in thirds]
-        return torch.cat(groups, dim=1).flatten(0, 1)
+        if name.endswith(".bias") and f"{name.removesuffix('bias')}weight" in weights:
+            return torch.zeros(shape)
+        raise InputError(f"{path} has no tensor for {key}. Plan with model={path}.")
 
     return read

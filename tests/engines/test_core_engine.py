@@ -7,20 +7,17 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 from configurator import modify_cfg, why_illegal
 from configurator.cli.arguments import parse_arguments
 from configurator.engines import engine_for
 from configurator.files.recipe_file import read_recipe
-from configurator.huggingface.reading import read_huggingface
-from configurator.huggingface.weight_files import _expected_shapes
 from configurator.recipes import machine
 from configurator.recipes.schema import RopeScaling
 from tests.planning.test_fixes import fixes_in
 from tests.support.real_megatron.jobs import job
+from tests.train.test_huggingface import write_zeros_for
 
 CORE = {"engine": "megatron-core"}
 CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
@@ -63,9 +60,7 @@ def hub_folder(tmp_path):
     folder.mkdir()
     config = {"model_type": "gpt2", "n_layer": 2, "n_embd": 32, "n_head": 2, "vocab_size": 64}
     (folder / "config.json").write_text(json.dumps(config))
-    shapes = _expected_shapes(read_huggingface(str(folder))[0].model)
-    tensors = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-    save_file(tensors, folder / "model.safetensors")
+    write_zeros_for(folder)
 
 
 def test_one_node_hands_over_to_the_train_verb(configure, launch, tmp_path):

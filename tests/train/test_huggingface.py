@@ -13,6 +13,8 @@ import pytest
 from configurator.errors import InputError
 from configurator.huggingface.reading import read_huggingface
 from configurator.huggingface.weight_files import check_weights
+from configurator.huggingface.weight_map import weight_map
+from configurator.huggingface.weight_names import naming_of
 from tests.train.test_data import write_indexed
 
 SEQ = 32
@@ -52,13 +54,27 @@ def model_in(folder):
 def write_zeros(folder, changes=()):
     shapes = {f"model.layers.{n}.{k}": shape for n in (0, 1) for k, shape in LLAMA_SHAPES.items()}
     shapes |= {"model.embed_tokens": [301, 64], "model.norm": [64], "lm_head": [301, 64]}
+    write_shapes(folder, {f"{k}.weight": x for k, x in (shapes | dict(changes)).items() if x})
+
+
+def write_shapes(folder, shapes, dtype="F32"):
     header, size = {}, 0
-    for name, shape in (shapes | dict(changes)).items():
-        if shape:
-            offsets = [size, size := size + 4 * math.prod(shape)]
-            header[f"{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": offsets}
+    for name, shape in shapes.items():
+        offsets = [size, size := size + 4 * math.prod(shape)]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
     text = json.dumps(header).encode()
     (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + bytes(size))
+
+
+def mapped_shapes(folder):
+    """The tensors that we expect of the makers' files, without prediction layers."""
+    naming = naming_of(json.loads((folder / "config.json").read_text()))
+    weights = weight_map(model_in(folder), naming, ())
+    return {part.name: part.shape for weight in weights.values() for part in weight.parts}
+
+
+def write_zeros_for(folder):
+    write_shapes(folder, mapped_shapes(folder))
 
 
 @pytest.fixture
@@ -71,8 +87,9 @@ def folder(tmp_path):
 def test_what_leaves_the_function_alone_may_differ(folder):
     changes = {"dropout": 0.1, "init_std": 0.1, "padded_vocab": 512, "max_positions": 4096}
     model = replace(model_in(folder), name="mine", **changes)
-    assert len(check_weights(folder, model)) == 21
-    assert check_weights(folder / "model.safetensors", model) == check_weights(folder, model)
+    stored = check_weights(folder, model).stored
+    assert len(stored) == 21
+    assert check_weights(folder / "model.safetensors", model).stored == stored
 
 
 @pytest.mark.parametrize(
