@@ -2,6 +2,7 @@
 
 from configurator.blocks.ops import (
     DECODER_SEQ,
+    FP32_BYTES,
     KV_HEADS,
     SEQ,
     TP,
@@ -71,13 +72,15 @@ def _attention(
 def _norm_and_rope(model: Model, how: Execution, tensor: Tensor, *, rope: bool) -> Elementwise:
     kind = model.qk_norm_kind if model.qk_norm else None
     has_norm = rope if kind == "l2" else model.qk_norm
+    # The norm over a whole projection is not fused: it keeps an fp32 copy and the normed values.
+    saved = how.value_bytes + FP32_BYTES * (kind == "whole")
     return Elementwise(
         "qk_norm_and_rope",
         tensor,
         passes=NORM_PASSES * has_norm + ROPE_PASSES * rope,
         parameters=norm_parameters(model, model.head_dim) * (kind == "head"),
         split_parameters=norm_parameters(model, tensor.width) * (kind == "whole"),
-        saved=how.value_bytes * has_norm,
+        saved=saved * has_norm,
     )
 
 

@@ -11,7 +11,7 @@ from configurator.blocks.ops import (
     Op,
     Tensor,
 )
-from configurator.blocks.sublayer import hidden_states, norm_parameters
+from configurator.blocks.sublayer import COPY_PASSES, hidden_states, norm_parameters
 from configurator.recipes.schema import Model
 
 
@@ -35,6 +35,8 @@ def head(model: Model, how: Execution, rows: str) -> Block:
     # Each prediction layer's hidden states pass the same weights.
     for linear in (*[own._replace(bias=False, tied=True)] * model.mtp_layers, own):
         ops += [Collective(ALL_GATHER, hidden), linear, Elementwise("loss", logits, loss_passes)]
+    if model.logit_softcap:  # unfused: it divides, takes a tanh whose output stays, and multiplies
+        ops += [Elementwise("softcap", logits, 3 * COPY_PASSES, saved=how.value_bytes)]
     return Block("head", tuple(ops))
 
 

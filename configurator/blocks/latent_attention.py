@@ -27,15 +27,14 @@ from configurator.blocks.sublayer import (
 from configurator.recipes.schema import Model
 from configurator.recipes.sections import Indexer, LatentAttention
 
+_INDEX_BYTES = 4
+
 
 def latent_attention(
     model: Model, how: Execution, latent: LatentAttention, *, has_indexer: bool
 ) -> Block:
     """Return the block as Transformer Engine's spec builds it, with whole down projections."""
     hidden, bias, fp8 = hidden_states(model, SEQ), model.qkv_bias, how.fp8
-
-    def heads(width: int) -> Tensor:
-        return Tensor(SEQ, model.heads * width, TP, model.heads)
 
     def down_and_up(name: str, rank: int, beside: int, output: Tensor) -> list[Op]:
         narrow, normed = Tensor(SEQ, rank + beside, SP), Tensor(SEQ, rank, SP)
@@ -46,23 +45,43 @@ def latent_attention(
             *column_parallel(Linear(f"linear_{name}_up_proj", normed, output, fp8=fp8)),
         ]
 
-    query, value = heads(model.head_dim), heads(latent.value_dim)
-    keys_and_values = heads(model.head_dim - latent.rope_dim + latent.value_dim)
+    query, value = _heads(model, model.head_dim), _heads(model, latent.value_dim)
+    keys_and_values = _heads(model, model.head_dim - latent.rope_dim + latent.value_dim)
     if latent.q_rank:
         ops = down_and_up("q", latent.q_rank, 0, query)
     else:
         ops = column_parallel(Linear("linear_q_proj", hidden, query, fp8=fp8))
     ops += down_and_up("kv", latent.kv_rank, latent.rope_dim, keys_and_values)
-    # Every head gets a copy of the one rotated key, so all three tensors are written anew.
     ops += [Collective(ALL_GATHER, Tensor(SEQ, latent.rope_dim, SP))]
-    ops += [Elementwise("rope", tensor, ROPE_PASSES) for tensor in (query, query, value)]
-    if model.indexer and has_indexer:
-        ops += _indexer(model, how, model.indexer, Tensor(SEQ, latent.q_rank, SP))
-    # A query sees as many keys as through a window of the indexer's size.
-    window = model.indexer.top_k if model.indexer else 0
-    ops += [Scores(query, query, value, value, True, window, model.score_dropout > 0)]
+    if model.indexer:
+        if has_indexer:
+            ops += _indexer(model, how, model.indexer, Tensor(SEQ, latent.q_rank, SP))
+        ops += _sparse_scores(model, how, latent, model.indexer.top_k)
+    else:
+        # Every head gets a copy of the one rotated key, so all three tensors are written anew.
+        ops += [Elementwise("rope", tensor, ROPE_PASSES) for tensor in (query, query, value)]
+        ops += [Scores(query, query, value, value, True, 0, model.score_dropout > 0)]
     ops += output_projection(model, how, value)
     return sublayer("attention", model, how, hidden, ops, selective("layernorm", model, how))
+
+
+def _heads(model: Model, head_dim: int) -> Tensor:
+    return Tensor(SEQ, model.heads * head_dim, TP, model.heads)
+
+
+def _sparse_scores(model: Model, how: Execution, latent: LatentAttention, top_k: int) -> list[Op]:
+    """Return attention over the chosen keys, which are as many as a window of that size has.
+
+    It attends to the latent itself: the up projection is applied to the queries and the output.
+    """
+    key, nothing = Tensor(SEQ, latent.kv_rank + latent.rope_dim, WHOLE), Tensor(SEQ, 0, WHOLE)
+    query, output = _heads(model, key.width), _heads(model, latent.kv_rank)
+    return [
+        Elementwise("rope", _heads(model, model.head_dim), ROPE_PASSES, saved=how.value_bytes),
+        Elementwise("chosen_keys", Tensor(SEQ, top_k, WHOLE), saved=_INDEX_BYTES),
+        Scores(query, key, nothing, output, causal=True, window=top_k, dropout=False),
+        Elementwise("values", _heads(model, latent.value_dim), saved=how.value_bytes),
+    ]
 
 
 def _indexer(model: Model, how: Execution, indexer: Indexer, query_latent: Tensor) -> list[Op]:

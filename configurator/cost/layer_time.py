@@ -13,7 +13,6 @@ from configurator.blocks.ops import (
     ROUTED,
     SP,
     TO_EXPERTS_AND_BACK,
-    Block,
     Collective,
     Elementwise,
     Linear,
@@ -116,14 +115,17 @@ class Timer:
         items["tp"] += self._exposed_tp(tp_traffic, dense_gemms)
         return LayerTime(items, forward_by_module)
 
-    def ends(self) -> LayerTime:
-        """Return the time of the embedding and the head together."""
-        return self.end(Block("", self._job.stack.first.ops + self._job.stack.last.ops))
+    def ends(self) -> tuple[LayerTime, LayerTime]:
+        """Return the time of the embedding and of the head. Nothing hides their traffic."""
+        stack = self._job.stack
+        if stack.is_mixed:
+            return self._end(stack.first.ops), self._end(stack.last.ops)
+        # The constants were fitted to stacks of one kind, with both ends charged to the last stage.
+        return self._end(()), self._end(stack.first.ops + stack.last.ops)
 
-    def end(self, block: Block) -> LayerTime:
-        """Return the time of the embedding or of the head. Nothing hides their traffic."""
+    def _end(self, ops: Sequence[Op]) -> LayerTime:
         items: dict[str, Passes] = defaultdict(Passes)
-        for op in block.ops:
+        for op in ops:
             for item, seconds in self._prices(op):
                 items[item] += seconds
         return LayerTime(items, {})

@@ -141,9 +141,9 @@ def _megatron_memory(shard: Shard, stages: Stages) -> list[Number]:
     kinds = [layer_bytes(shard, layer) for layer in job.stack.kinds]
     kept = [kind.saved - shard.selectively_recomputed(kind.saved_by_module) for kind in kinds]
     # The largest chunk has the smallest share, so it stands for all.
-    recomputed = shard.recomputed_shares(np.maximum(stages.largest_chunk, 1))
+    overall = shard.recomputed_shares(np.maximum(stages.largest_chunk, 1))
     in_flight = np.minimum(stages.in_flight, stages.layers[:, None] * shard.microbatches)
-    each = list(zip(kinds, kept, recomputed, strict=True))
+    each = list(zip(kinds, kept, _recomputed_shares(shard, stages, overall), strict=True))
     activations = heaviest_sum(
         in_flight, [own + share * (kind.checkpoint - own) for kind, own, share in each]
     )
@@ -155,7 +155,11 @@ def _megatron_memory(shard: Shard, stages: Stages) -> list[Number]:
     logits = stages.is_last * loss_bytes(shard)
     # A recomputed layer comes back to life after the ones that were kept have gone.
     backward = largest_present(
-        stages, [kind.working + kind.saved - own * (share < 1) for kind, own, share in each]
+        stages,
+        [
+            kind.working + kind.saved - own * (share < 1)
+            for kind, own, share in zip(kinds, kept, overall, strict=True)
+        ],
     )
     freed = summed(stages.layers, kept) / x.vpp
     backward = np.maximum(backward, stages.is_first * (word_gradient - freed))
@@ -191,6 +195,15 @@ def _megatron_memory(shard: Shard, stages: Stages) -> list[Number]:
     )
     buffers = standing + transient - activations - logits
     return [weights, gradients, optimizer, activations, logits, buffers, allocator, cuda]
+
+
+def _recomputed_shares(shard: Shard, stages: Stages, overall: list[Column]) -> list[Column]:
+    """Return the share of each kind that a stage recomputes: those that come first in a chunk."""
+    x = shard.layouts
+    if not (shard.job.stack.is_mixed and np.any(x.recompute_layers)):
+        return overall
+    leading = stages.recomputed_share(np.arange(len(x)), x.recompute_layers)
+    return [np.where(x.recompute_layers, *pair) for pair in zip(leading, overall, strict=True)]
 
 
 def _stand_in_gradient_bytes(shard: Shard) -> Number:

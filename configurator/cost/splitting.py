@@ -41,7 +41,7 @@ def loads_of(shard: Shard, constants: Constants) -> Loads:
         return np.maximum(np.round(loads * unit), 0).astype(np.int64)
 
     seconds = [kind.total.both for kind in timer.layers(stack.counts)]
-    first, last = (timer.end(block).total.both for block in (stack.first, stack.last))
+    first, last = (end.total.both for end in timer.ends())
     states = [state_bytes(shard, kind.dense, kind.expert) for kind in shard.layer_parameters]
     words = state_bytes(shard, shard.word_parameters, 0)
     if stack.has_mtp:

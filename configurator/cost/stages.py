@@ -27,6 +27,9 @@ class Stages:
 
     layers: Column  # [kind, stage, layout]
     in_flight: Column  # [kind, mix, stage, layout], summed over plenty of micro-batches
+    # [kind, n, stage, layout]: the least share of a chunk's layers that are among its first n + 1.
+    # Only a stack of several kinds has more than one n.
+    leading_share: Column
     # [stage, layout]
     largest_chunk: Column
     is_first: Column
@@ -34,15 +37,25 @@ class Stages:
     # [kind, mix, layout]: one chunk from each round but the last, and one from the last
     early_rounds: Column
     last_round: Column
+    first_round: Column  # which is part of the one or the other
     # [kind, layout]
+    embedding_chunk: Column
     loss_chunk: Column
     all_layers: Column
     # [layout]
     round_layers: Column  # the largest chunk of each round, summed
     stall_layers: Column  # waited for in every micro-batch, where rounds differ in size
 
-    def take(self, layouts: Column) -> "Stages":
-        return Stages(*(getattr(self, f.name).take(layouts, axis=-1) for f in fields(self)))
+    def take(self, splits: Column, recompute_layers: Column) -> "Stages":
+        """Return a split for each layout, with only the leading share that the layout needs."""
+        arrays = {name: x for name, x in vars(self).items() if x is not self.leading_share}
+        share = self.recomputed_share(splits, recompute_layers)[:, None]
+        return Stages(leading_share=share, **{k: x.take(splits, -1) for k, x in arrays.items()})
+
+    def recomputed_share(self, splits: Column, recompute_layers: Column) -> Column:
+        """Return the leading share for so many layers, as [kind, stage, layout]."""
+        n = np.clip(recompute_layers - 1, 0, self.leading_share.shape[1] - 1)
+        return self.leading_share.swapaxes(1, 2)[:, :, n, splits]
 
     @classmethod
     def stacked(cls, parts: Sequence["Stages"]) -> "Stages":
@@ -116,6 +129,17 @@ def _is_below_a_blend(mix: Sequence[float], a: Sequence[float], b: Sequence[floa
     return a[0] > b[0] and all(n * (of_a + of_b) <= x * of_a + y * of_b for n, x, y in counts)
 
 
+@functools.lru_cache(maxsize=64)
+def _kinds_before(order: Order, kinds: int) -> Column:
+    """Return how many layers of each kind come before each place, as [kind, place]."""
+    is_kind = np.equal.outer(range(kinds), order)
+    return np.concatenate([np.zeros((kinds, 1)), is_kind.cumsum(axis=1)], axis=1)
+
+
+def _chunk_ends(sizes: Column) -> Column:
+    return sizes.T.cumsum().reshape(sizes.T.shape).T
+
+
 def chunk_contents(
     order: Order, chunk_layers: ChunkLayers, mtp_layers: int = 0, mtp_before_loss: bool = False
 ) -> Column:
@@ -125,15 +149,23 @@ def chunk_contents(
     proportion, which matters only to runs of other software: Megatron cannot pipeline them.
     """
     sizes = np.array(chunk_layers)
-    depth, is_kind = sizes.sum(), np.equal.outer(range(max(order) + 1), order)
-    before = np.concatenate([np.zeros((len(is_kind), 1)), is_kind.cumsum(axis=1)], axis=1)
-    ends = sizes.T.cumsum().reshape(sizes.T.shape).T
+    depth, ends = sizes.sum(), _chunk_ends(sizes)
+    before = _kinds_before(order, max(order) + 1 + (mtp_layers > 0))
     uncounted = before[:, -1] - before[:, depth]
     chunks = before[:, ends] - before[:, ends - sizes] + uncounted[:, None, None] * sizes / depth
     if mtp_layers:
-        chunks = np.concatenate([chunks, np.zeros_like(chunks[:1])])
         chunks[-1, -1 - mtp_before_loss, -1] = mtp_layers
     return np.asarray(chunks)
+
+
+def _leading_share(order: Order, sizes: Column, chunks: Column) -> Column:
+    """Return `Stages.leading_share`, as [kind, n, rank]. It is 1 for a kind that a rank lacks."""
+    if len(chunks) == 1 or sizes.sum() < len(order):
+        return np.ones((len(chunks), 1, len(sizes)))
+    before, starts = _kinds_before(order, len(chunks)), _chunk_ends(sizes) - sizes
+    ends = starts + np.minimum(np.arange(1, sizes.max() + 1)[:, None, None], sizes)
+    leading, counts = before[:, ends] - before[:, None, starts], chunks[:, None]
+    return np.asarray(np.where(counts, leading / np.maximum(counts, 1), 1).min(axis=3))
 
 
 def _in_flight(chunks: Column) -> Column:
@@ -179,14 +211,13 @@ def _early_rounds(chunks: Column) -> Column:
     return sums
 
 
-def _heaviest_ranks(layers: Column, in_flight: Column, largest_chunk: Column) -> Column:
+def _heaviest_ranks(loads: Column, in_flight: Column) -> Column:
     """Return the ends of the pipeline, and the ranks that no earlier one outweighs in every way."""
-    loads = np.vstack([layers, largest_chunk])
-    # [a, b]: a has as many layers as b, and for each of b's mixes in flight one that is as large.
+    # [a, b]: a has all of b's loads, and for each of b's mixes in flight one that is as large.
     outweighs = (loads[:, :, None] >= loads[:, None]).all(axis=0)
     covers = (in_flight[:, :, None, :, None] >= in_flight[:, None, :, None, :]).all(axis=0)
     is_lighter = np.triu(outweighs & covers.any(axis=0).all(axis=0), k=1)[:, :-1].any(axis=0)
-    return np.append(np.flatnonzero(~is_lighter), len(largest_chunk) - 1)
+    return np.append(np.flatnonzero(~is_lighter), loads.shape[1] - 1)
 
 
 def stages_of(
@@ -218,15 +249,20 @@ def _stages_of(order: Order, mtp_layers: int, split: Split, heaviest_only: bool)
     else:
         in_flight = _side_by_side([_contenders(x)[:, :, None] for x in moments.swapaxes(0, 1)])
     pp = len(sizes)
-    ranks = _heaviest_ranks(layers, in_flight, largest_chunk) if heaviest_only else np.arange(pp)
+    leading_share = _leading_share(order, sizes, chunks)
+    loads = np.vstack([layers, largest_chunk, -leading_share.reshape(-1, pp)])
+    ranks = _heaviest_ranks(loads, in_flight) if heaviest_only else np.arange(pp)
     one_split = {
         "layers": layers[:, ranks],
         "in_flight": in_flight[:, :, ranks],
+        "leading_share": leading_share[:, :, ranks],
         "largest_chunk": largest_chunk[ranks].astype(float),
         "is_first": ranks == 0,
         "is_last": ranks == pp - 1,
         "early_rounds": _early_rounds(chunks),
         "last_round": _contenders(chunks[:, :, -1]),
+        "first_round": _contenders(chunks[:, :, 0]),
+        "embedding_chunk": chunks[:, 0, 0],
         "loss_chunk": chunks[:, -1, -1],
         "all_layers": layers.sum(axis=1),
         "round_layers": sizes.max(axis=0).sum(),

@@ -57,29 +57,37 @@ def step_time(shard: Shard, stages: Stages, constants: Constants) -> StepTime:
     kinds, ends = timer.layers(stages.all_layers), timer.ends()
     again = recompute_seconds(shard, stages, kinds)
     seconds = [kind.total.both + more for kind, more in zip(kinds, again, strict=True)]
-    output_seconds = ends.total.both
+    embedding_seconds, output_seconds = (end.total.both for end in ends)
 
-    # Each round waits for its slowest chunk. The last may wait for the one with the loss instead.
+    # Each round waits for its slowest chunk, which may be the one with the embedding or the loss.
     early, last = heaviest(stages.early_rounds, seconds), heaviest(stages.last_round, seconds)
     rounds_seconds = summed(early + last, seconds)
     hop = _pipeline_hop_seconds(shard, c, rounds_seconds)
-    spared_hop = hop / 2  # the chunk with the loss has only one neighbour
-    spare_seconds = summed(last - stages.loss_chunk, seconds)
-    loss_is_slowest = output_seconds - spared_hop * (x.pp > 2) >= spare_seconds
-    layers = early + np.where(loss_is_slowest, stages.loss_chunk, last)
+    spared_hop = hop / 2  # the chunks at the ends have only one neighbour
+    to_embedding = stages.embedding_chunk - heaviest(stages.first_round, seconds)
+    to_loss = stages.loss_chunk - last
+    embedding_lag = summed(to_embedding, seconds) + embedding_seconds - spared_hop * (x.pp > 2)
+    loss_lag = summed(to_loss, seconds) + output_seconds - spared_hop * (x.pp > 2)
+    are_rivals = (x.pp > 1) & (x.vpp == 1)  # in the same round
+    embedding_is_slowest = (embedding_lag > 0) & ~(are_rivals & (loss_lag >= embedding_lag))
+    loss_is_slowest = (loss_lag >= 0) & ~(are_rivals & embedding_is_slowest)
+    layers = early + last + embedding_is_slowest * to_embedding + loss_is_slowest * to_loss
     period = summed(layers, seconds) + loss_is_slowest * output_seconds
+    period = period + embedding_is_slowest * embedding_seconds
     # One micro-batch has to cross the whole pipeline, in pieces of 1 / vpp.
-    crossing = summed(stages.all_layers, seconds) + output_seconds
+    crossing = summed(stages.all_layers, seconds) + embedding_seconds + output_seconds
     bubble = np.maximum(crossing - period, 0) / x.vpp + (x.pp - 1) * hop
     bubble = bubble + count * stages.stall_layers / stages.round_layers * rounds_seconds
 
     items = {item.name: np.zeros(len(x)) for item in fields(StepTime)}
-    for runs, part in zip([*layers, loss_is_slowest], [*kinds, ends], strict=True):
+    slowest = [*layers, embedding_is_slowest, loss_is_slowest]
+    for runs, part in zip(slowest, [*kinds, *ends], strict=True):
         for item, passes in part.items.items():
             items[item] += count * runs * passes.both
     items["recompute"] = count * summed(layers, again)
     items["launch"] += c.step_launch_seconds
-    items["pp"] = count * (x.vpp * hop - spared_hop * (loss_is_slowest | (x.pp == 2)))
+    end_is_slowest = embedding_is_slowest | loss_is_slowest | (x.pp == 2)
+    items["pp"] = count * (x.vpp * hop - spared_hop * end_is_slowest)
     items["pp"] += _tied_embedding_seconds(shard, c)
     items["bubble"] = bubble
     dense, expert = (held.max(axis=0) for held in stage_parameters(shard, stages))
@@ -163,7 +171,7 @@ def time_floor_seconds(shard: Shard, constants: Constants) -> Column:
     """
     job, x, timer = shard.job, shard.layouts, Timer(shard, constants)
     seconds = [kind.total.both for kind in timer.layers(job.stack.counts)]
-    work = summed(job.stack.counts, seconds) + timer.ends().total.both
+    work = summed(job.stack.counts, seconds) + sum(end.total.both for end in timer.ends())
     most_chunks = np.where(shard.microbatches % x.pp == 0, (len(job.stack.order) + 2) // x.pp, 1)
     turns = shard.microbatches + (x.pp - 1) / np.maximum(most_chunks, 1)
     slowdown = constants.pace * (1 + constants.straggler_share * np.log2(job.gpus))

@@ -54,6 +54,13 @@ ARCHITECTURE_RULES = (
         "the rotated key's gradient over tp",
     ),
     Rule(
+        "attention_gate",
+        ("tp",),
+        lambda r, x: (x.tp <= r.model.kv_heads) | _since(r, "0.17", r.model.attention_gate),
+        "with gated attention, tp={tp} above the {model.kv_heads} KV heads needs megatron=0.17 "
+        "or later",
+    ),
+    Rule(
         "mamba_groups",
         ("tp",),
         lambda r, x: divides(x.tp, _groups(r, "mamba")),

@@ -176,7 +176,7 @@ class Search:
         return loads_of(self._coarse_shard(row, min(self.space.values["zero"])), self.constants)
 
     def _peak_bytes(self, table: Layouts) -> Column:
-        stages = self._all_stages.take(table.split)
+        stages = self._all_stages.take(table.split, table.recompute_layers)
         return np.asarray(memory(Shard(self.job, table), stages).total.max(axis=0))
 
     def _fitting(self, coarse: Layouts) -> Layouts | None:
@@ -193,7 +193,7 @@ class Search:
 
     def _timed(self, table: Layouts) -> Layouts:
         """Each layout once, with the fastest of its splits that fits, or else the lightest."""
-        stages = self._all_stages.take(table.split)
+        stages = self._all_stages.take(table.split, table.recompute_layers)
         seconds = step_time(Shard(self.job, table), stages, self.constants).total
         excess_bytes = np.maximum(table.peak_bytes - self.job.memory_bytes, 0)
         best_first = np.lexsort((_rounded(seconds), excess_bytes))

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from configurator.cost.constants import constants_for
 from configurator.cost.layer_time import Timer
 from configurator.cost.shard import Shard
@@ -40,15 +42,16 @@ def chunk_seconds(candidate: Candidate) -> list[list[Seconds]]:
     constants = constants_for(candidate._estimate.calibration.constants, job)
     shard, stages = Shard(job, Layouts.of([layout])), stages_in(job.stack, layout)
     timer = Timer(shard, constants)
-    kinds, ends = timer.layers(job.stack.counts), timer.ends().total
+    kinds = timer.layers(job.stack.counts)
     chunks = chunk_contents(
         job.stack.order, candidate.recipe.chunk_layers, job.stack.mtp_layers, layout.mtp_before_loss
     )
     forward = summed(chunks, [kind.total.forward for kind in kinds])
     backward = summed(chunks, [kind.total.backward for kind in kinds])
     backward += summed(chunks, recompute_seconds(shard, stages, kinds))
-    forward[-1, -1:] += ends.forward
-    backward[-1, -1:] += ends.backward
+    for place, end in zip((np.s_[0, :1], np.s_[-1, -1:]), timer.ends(), strict=True):
+        forward[place] += end.total.forward
+        backward[place] += end.total.backward
     by_stage = zip(
         (forward * constants.pace).tolist(), (backward * constants.pace).tolist(), strict=True
     )
