@@ -5,14 +5,53 @@ from dataclasses import replace
 from typing import Any
 
 from configurator.errors import shown
+from configurator.recipes.layers import DENSE, layer_kinds, mtp_kinds
 from configurator.recipes.schema import Kernels, Model, Recipe
 
 MAX_FUSED_HEAD_DIM = 256
 _MAX_CUDNN_HEAD_DIM = 128  # on every GPU that has the kernel
+_MAX_FLASH_HEAD_DIM = 192  # likewise
+_DEEPSEEK_HEADS = (192, 128)  # of queries and of values
+_SPARSE_KEY = (512, 64)  # the latent and the rotated part
 # Transformer Engine's reduce-scatter cuts a row into 4 parts, and moves each in lines of 8 values.
 TP_OVERLAP_HIDDEN_MULTIPLE = 4 * 8
 # What a job on GPUs can run in place of its usual choice. Any switch can also be turned off.
 _ALTERNATIVES = {"fused": ("flash", "unfused"), "flash": ("unfused",), "ring": ("all_to_all",)}
+
+
+def _has_unequal_heads(model: Model) -> bool:
+    latent = model.latent_attention
+    return latent is not None and latent.value_dim != model.head_dim
+
+
+def _cudnn_runs(recipe: Recipe) -> bool:
+    """Return whether cuDNN trains these heads, by fused_attn.cpp of Transformer Engine 2.12."""
+    model, gpu = recipe.model, recipe.cluster.gpu
+    latent, is_hopper = model.latent_attention, gpu.generation == "hopper"
+    widths = model.head_dim, latent.value_dim if latent else model.head_dim
+    if widths[1] % 8 or (model.window_at(recipe.training.seq) and model.score_dropout):
+        return False
+    if widths == _DEEPSEEK_HEADS:
+        return is_hopper or gpu.is_blackwell
+    is_faulty = _has_unequal_heads(model) and min(widths) >= _MAX_CUDNN_HEAD_DIM
+    return max(widths) <= (
+        MAX_FUSED_HEAD_DIM if is_hopper and not is_faulty else _MAX_CUDNN_HEAD_DIM
+    )
+
+
+def _flash_runs(recipe: Recipe) -> bool:
+    """Return whether Transformer Engine 2.12 lets FlashAttention 2 train these heads."""
+    model, gpu = recipe.model, recipe.cluster.gpu
+    # Compute capability 8.0, 9.0 or 10.0. Of Ampere, only the A100 has NVLink.
+    takes_widest = gpu.generation in ("hopper", "blackwell", "other") or (
+        gpu.generation == "ampere" and gpu.link == "nvlink"
+    )
+    fits = takes_widest or model.head_dim <= _MAX_FLASH_HEAD_DIM
+    return fits and not (model.attention_sinks or _has_unequal_heads(model))
+
+
+def _has_recent_attention(model: Model) -> bool:
+    return bool(model.latent_attention or model.attention_sinks or model.attention_gate)
 
 
 def gpu_attention(recipe: Recipe) -> str:
@@ -27,8 +66,23 @@ def gpu_attention(recipe: Recipe) -> str:
         or model.head_dim > MAX_FUSED_HEAD_DIM
     ):
         return "unfused"
+    if _has_recent_attention(model):
+        return "fused" if _cudnn_runs(recipe) else "flash" if _flash_runs(recipe) else "unfused"
     needs_flash = model.head_dim > _MAX_CUDNN_HEAD_DIM or model.window_at(training.seq)
     return "flash" if needs_flash else "fused"
+
+
+def sparse_attention_kernel(recipe: Recipe) -> str | None:
+    """Return Megatron's backend for the model's indexer, if it has one and there is such a kernel.
+
+    The choice by GPU is that of Megatron-Bridge's recipes for GLM-5.
+    """
+    model, gpu, latent = recipe.model, recipe.cluster.gpu, recipe.model.latent_attention
+    if not (model.indexer and latent and (latent.kv_rank, latent.rope_dim) == _SPARSE_KEY):
+        return None
+    if recipe.training.precision not in ("bf16", "fp8") or model.score_dropout:
+        return None
+    return "cudnn" if gpu.is_blackwell else "tilelang" if gpu.generation == "hopper" else None
 
 
 def _fuses_activation(recipe: Recipe) -> bool:
@@ -36,7 +90,12 @@ def _fuses_activation(recipe: Recipe) -> bool:
     if engine == "megatron-core" and recipe.cluster.gpu.is_cpu:
         return False
     if model.gated and model.activation == "silu":
-        return True
+        return not (model.glu_clamp or model.glu_offset)  # the kernel of 0.16 ignores a clamp
+    if model.gated and model.activation == "quick_gelu":
+        # Only routed experts have this kernel, and Megatron-LM asks for it only with biases.
+        all_routed = all(kind.ffn != DENSE for kind in (*layer_kinds(model), *mtp_kinds(model)))
+        has_kernel = all_routed and not (model.shared_expert_ffn or recipe.cluster.gpu.is_cpu)
+        return has_kernel and model.ffn_bias and not model.router.weighs_input
     if engine == "megatron-lm":  # it runs GELU for any plain activation that it has no flag for
         is_gelu = not model.gated and model.activation != "relu2"
     else:
@@ -46,9 +105,13 @@ def _fuses_activation(recipe: Recipe) -> bool:
 
 
 def _has_rope_kernel(model: Model) -> bool:
-    """Latent attention has a kernel of its own, which is for YaRN alone."""
-    is_yarn = model.rope_scaling is not None and model.rope_scaling.kind == "yarn"
-    return is_yarn or not model.latent_attention
+    """Return whether RoPE can be fused. Latent attention's kernel is Triton's, and for YaRN."""
+    latent, scaling = model.latent_attention, model.rope_scaling
+    if not latent:
+        return True
+    widths = model.head_dim - latent.rope_dim, latent.rope_dim, latent.value_dim
+    fits_triton = all(width >= 4 and width.bit_count() == 1 for width in widths)
+    return fits_triton and scaling is not None and scaling.kind == "yarn" and not model.indexer
 
 
 def _overlaps_tp(recipe: Recipe) -> bool:
@@ -60,7 +123,8 @@ def _overlaps_tp(recipe: Recipe) -> bool:
         and recipe.training.precision in ("bf16", "fp8")
         and model.architecture == "decoder"
         and model.hidden % TP_OVERLAP_HIDDEN_MULTIPLE == 0
-        and not model.experts
+        and not (model.experts or model.mtp_layers or model.hybrid_pattern)
+        and not (model.latent_attention or model.gated_delta or model.attention_gate)
     )
 
 
@@ -75,11 +139,11 @@ def _usual(recipe: Recipe) -> dict[str, Any]:
     on_gpu = not gpu.is_cpu
     # On a CPU our trainer has torch's fused kernel, and Megatron-LM has none.
     cpu_attention = "fused" if recipe.launch.engine == "megatron-core" else "unfused"
-    has_window = model.window_at(recipe.training.seq) is not None  # the ring has no windows
+    ring_cannot = model.window_at(recipe.training.seq) or model.attention_sinks
     expert_kernels = gpu.generation not in ("volta", "cpu") if model.experts else None
     return {
         "attention": gpu_attention(recipe) if on_gpu else cpu_attention,
-        "context_exchange": ("all_to_all" if has_window else "ring") if on_gpu else None,
+        "context_exchange": ("all_to_all" if ring_cannot else "ring") if on_gpu else None,
         "fused_activation": _fuses_activation(recipe),
         # Megatron's grouped experts refuse to have biases fused with dropout.
         "fused_bias_dropout": (on_gpu or recipe.launch.engine != "megatron-core")
@@ -102,9 +166,14 @@ def _own_choices(recipe: Recipe, usual: dict[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in stored.items() if x is not None and x != usual[name]}
 
 
-def _can_run(recipe: Recipe, choice: Any, usual: Any) -> bool:
+def _can_run(recipe: Recipe, name: str, choice: Any, usual: Any) -> bool:
+    model = recipe.model
     if usual is True:
-        return True
+        return not (name == "grouped_gemm" and model.hybrid_pattern)  # its spec has no other
+    if choice == "flash" and _has_recent_attention(model) and not _flash_runs(recipe):
+        return False
+    if choice == "all_to_all" and _has_unequal_heads(model):
+        return False
     return choice in _ALTERNATIVES.get(usual, ()) and not recipe.cluster.gpu.is_cpu
 
 
@@ -112,7 +181,7 @@ def kernels_of(recipe: Recipe) -> Kernels:
     """Return the recipe's own choices where the job can run them, and else the usual ones."""
     usual = _usual(recipe)
     own = _own_choices(recipe, usual)
-    chosen = usual | {name: x for name, x in own.items() if _can_run(recipe, x, usual[name])}
+    chosen = usual | {name: x for name, x in own.items() if _can_run(recipe, name, x, usual[name])}
     return _checked(tuple(chosen.items()))
 
 
@@ -131,7 +200,7 @@ def kernel_warnings(recipe: Recipe) -> list[str]:
     usual, warnings = _usual(recipe), []
     for name, choice in _own_choices(recipe, usual).items():
         setting, other = f"kernels.{name}={shown(choice)}", shown(usual[name])
-        if _can_run(recipe, choice, usual[name]):
+        if _can_run(recipe, name, choice, usual[name]):
             warnings.append(f"The recipe has {setting}. Without that line, it would be {other}.")
         elif usual[name] is not None:
             warnings.append(

@@ -1,9 +1,9 @@
 """Engines turn a recipe into a `Command`, and declare the layouts that they can run."""
 
 import importlib
-from dataclasses import replace
 
 from configurator.engines.command import Command, Engine
+from configurator.engines.megatron_models import on_release
 from configurator.layouts.columns import AXES
 from configurator.layouts.rules import Rule
 from configurator.megatron.releases import at_least, releases_from, series
@@ -29,8 +29,7 @@ def on_oldest_release(recipe: Recipe) -> Recipe:
     """Return the recipe for the first release, from its own on, at which its engine can run it."""
     engine = engine_for(recipe)
     for release in releases_from(recipe.launch.megatron):
-        option = replace(recipe, launch=replace(recipe.launch, megatron=release))
-        if engine.suits_release(option):
+        if engine.suits_release(option := on_release(recipe, release)):
             return option
     return recipe
 

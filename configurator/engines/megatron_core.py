@@ -12,8 +12,10 @@ from configurator.engines.command import (
 )
 from configurator.engines.environment import ENVIRONMENT_RULES, environment
 from configurator.engines.megatron_data import names_text, tokenizer_obstacles
+from configurator.engines.megatron_models import model_notes, model_refusals, runs_faithfully
 from configurator.engines.megatron_saving import SAVE_RULE
 from configurator.layouts.rules import RULES, Rule
+from configurator.megatron.architecture_support import model_at_length, present
 from configurator.megatron.support import core_obstacles, core_substitutions, exact_release_hints
 from configurator.recipes.schema import Recipe
 
@@ -43,8 +45,12 @@ def command(recipe: Recipe) -> Command:
 
 
 def support(recipe: Recipe) -> Support:
-    fp8 = ["precision=fp8 needs engine=megatron-lm"] * (recipe.training.precision == "fp8")
-    if obstacles := (*core_obstacles(recipe.model), *tokenizer_obstacles(recipe), *fp8):
+    others = {
+        "precision=fp8 needs engine=megatron-lm": recipe.training.precision == "fp8",
+        "sparse attention needs engine=megatron-lm and GPUs": recipe.model.indexer,
+    }
+    of_model = core_obstacles(model_at_length(recipe))
+    if obstacles := (*of_model, *tokenizer_obstacles(recipe), *present(others)):
         return Support((), obstacles, ())
     keys = ("megatron_path", "extra_args", "entrypoint")
     unused = (key for key in keys if getattr(recipe.launch, key))
@@ -59,12 +65,17 @@ def support(recipe: Recipe) -> Support:
 def plan_notes(recipe: Recipe) -> list[str]:
     if recipe.cluster.gpu.is_cpu:
         return []
-    return ["Our trainer has not run on a GPU yet. engine=megatron-lm runs NVIDIA's own scripts."]
+    return [
+        *model_notes(recipe),
+        "Our trainer has not run on a GPU yet. engine=megatron-lm runs NVIDIA's own scripts.",
+    ]
 
 
 ENGINE = Engine(
     rules=(_ZERO_RULE, *RULES, *ENVIRONMENT_RULES, SAVE_RULE),
     support=support,
     command=command,
+    refusals=model_refusals,
     plan_notes=plan_notes,
+    suits_release=runs_faithfully,
 )

@@ -18,12 +18,25 @@ from configurator.engines.command import (
     Word,
 )
 from configurator.engines.environment import ENVIRONMENT_RULES, environment
+from configurator.engines.megatron_models import (
+    model_notes,
+    model_refusals,
+    on_release,
+    runs_faithfully,
+)
 from configurator.engines.megatron_saving import SAVE_RULE
 from configurator.engines.shipped_fixes import FIXES_FOLDER, fixes_files
 from configurator.layouts.rules import RULES, Rule
 from configurator.megatron.flags import estimate_follows, spelled
 from configurator.megatron.known_flags import gone_flags
-from configurator.megatron.releases import OLDEST, at_least, entry_script, releases_from, series
+from configurator.megatron.releases import (
+    OLDEST,
+    at_least,
+    hybrid_spec,
+    releases_from,
+    script_of,
+    series,
+)
 from configurator.megatron.setting import Config, FlagValues
 from configurator.megatron.settings import PLANNED, RUN, megatron_config
 from configurator.megatron.support import (
@@ -80,7 +93,8 @@ def _device_flags(recipe: Recipe) -> FlagValues:
 
 
 def _planned_flags(recipe: Recipe, config: Config, release: str) -> FlagValues:
-    return {**spelled(PLANNED, config, release), **_device_flags(recipe)}
+    spec = {"--spec": hybrid_spec(release)} if recipe.model.hybrid_pattern else {}
+    return {**spelled(PLANNED, config, release), **_device_flags(recipe), **spec}
 
 
 def _run_flags(recipe: Recipe, config: Config, release: str) -> FlagValues:
@@ -91,6 +105,10 @@ def _lacking_flags(recipe: Recipe, release: str) -> list[str]:
     """Return the flags of `extra_args` that other releases have, and this one does not."""
     words = recipe.launch.extra_args
     return gone_flags(words, release) if words and not recipe.launch.entrypoint else []
+
+
+def _suits_release(recipe: Recipe) -> bool:
+    return not _lacking_flags(recipe, recipe.launch.megatron) and runs_faithfully(recipe)
 
 
 def _install_command(recipe: Recipe) -> tuple[Word, ...]:
@@ -117,7 +135,7 @@ def _too_old(recipe: Recipe) -> Message:
         (f"It is written for {first_version(recipe)} and later. Run:",),
         _install_command(recipe),
     )
-    if launch.megatron == OLDEST or _lacking_flags(recipe, OLDEST):
+    if launch.megatron == OLDEST or not _suits_release(on_release(recipe, OLDEST)):
         return lines
     again = f"Or write it again, for {series(OLDEST)} and later"
     if launch.launcher not in ("torchrun", "slurm"):  # the job's folder is then a copy
@@ -143,7 +161,7 @@ def _release_cases(recipe: Recipe) -> tuple[tuple[ReleaseCase, ...], list[Word]]
         if reasons := _later_release_obstacles(recipe, release):
             why = f"That is because {'; '.join(reasons)}. Change the recipe, or run:"
             return ReleaseCase((), "", (), ((why,), _install_command(recipe)))
-        script = Under(CHECKOUT, entry_script(recipe.model.architecture, release))
+        script = Under(CHECKOUT, script_of(recipe.model, release))
         own = flag_words({flag: x for flag, x in flags[release].items() if flag not in shared})
         return ReleaseCase((), recipe.launch.entrypoint or script, tuple(own))
 
@@ -212,10 +230,11 @@ def support(recipe: Recipe) -> Support:
 
 def plan_notes(recipe: Recipe) -> list[str]:
     if recipe.layout.vpp == 1 or at_least(recipe.launch.megatron, "0.18"):
-        return []
+        return model_notes(recipe)
     return [
+        *model_notes(recipe),
         "With vpp > 1, Megatron-LM 0.16 and 0.17 can compute NaN gradients. launch.sh loads a fix; "
-        f"to start these flags another way, put the job's {FIXES_FOLDER}/ on PYTHONPATH."
+        f"to start these flags another way, put the job's {FIXES_FOLDER}/ on PYTHONPATH.",
     ]
 
 
@@ -223,7 +242,8 @@ ENGINE = Engine(
     rules=(*_CPU_RULES, *RULES, *ENVIRONMENT_RULES, SAVE_RULE),
     support=support,
     command=command,
+    refusals=model_refusals,
     plan_notes=plan_notes,
-    suits_release=lambda r: not _lacking_flags(r, r.launch.megatron),
+    suits_release=_suits_release,
     later_release_obstacles=_later_release_obstacles,
 )

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from configurator.megatron import layer_patterns as patterns
-from configurator.megatron import pairs
 from configurator.megatron.releases import at_least
 from configurator.megatron.setting import Config, FlagValues, Setting
+from configurator.recipes.kernels import sparse_attention_kernel
 from configurator.recipes.schema import Model, Recipe
 
 HYBRID_PATTERN_SINCE = "0.17"  # with `|` and `/`; before it there are only the letters
+SHARED_MTP_SINCE = "0.17"
+INDEXER_SINCE = "0.19"  # 0.18 builds it too, but only in PyTorch, with a score for every pair
 GATED_DELTA_VARIANT, INDEXER_VARIANT = "gated_delta_net", "dsa"
 # Without a loss of its own the indexer gets no gradient. The weight is Megatron-Bridge's.
 _INDEXER_LOSS = 0.001
@@ -81,6 +83,16 @@ ATTENTION = (
     Setting("dsa_indexer_topk", "model.indexer.top_k"),
     Setting("dsa_indexer_loss_coeff", lambda r: r.model.indexer and _INDEXER_LOSS, is_costed=False),
     _if_set("dsa_indexer_use_sparse_loss", lambda r: bool(r.model.indexer)),
+    Setting("dsa_kernel_backend", sparse_attention_kernel, since=INDEXER_SINCE),
+    # The rotation leaves every score as it is, and needs one more package.
+    Setting(
+        "dsa_indexer_rotate_activation",
+        lambda r: r.model.indexer and False,
+        None,
+        "--no-dsa-indexer-rotate-activation",
+        since=INDEXER_SINCE,
+        is_costed=False,
+    ),
 )
 
 
@@ -135,7 +147,7 @@ FFN = (
 )
 PREDICTION = (
     Setting("mtp_num_layers", "model.mtp_layers", usual=0),
-    _if_set("mtp_use_repeated_layer", "model.mtp_shared", since="0.17"),
+    _if_set("mtp_use_repeated_layer", "model.mtp_shared", since=SHARED_MTP_SINCE),
     Setting(
         "mtp_loss_scaling_factor",
         lambda r: r.training.mtp_loss if r.model.mtp_layers else None,

@@ -1,5 +1,6 @@
 """Choices that take several of Megatron's settings. Each is written and read side by side."""
 
+import dataclasses
 import re
 from typing import Any
 
@@ -24,8 +25,8 @@ POSITION_TYPES = {
 ACTIVATION_FLAGS = ("--swiglu", "--quick-geglu", "--squared-relu")
 ZERO_FIELDS = ("use_distributed_optimizer", "use_megatron_fsdp", "data_parallel_sharding_strategy")
 LLAMA3_FACTOR, LLAMA3_POSITIONS = 8.0, 8192  # Megatron's default factor, and its only length
-# Megatron-LM 0.18 accepts the position type, and then cannot build the model. The other engines go
-# by the same release, since stored jobs for earlier ones have trained with plain RoPE.
+# Megatron-LM 0.18 accepts the position type, and then cannot build the model. With older models
+# the other engines go by the same release, since stored jobs have trained with plain RoPE.
 YARN_SINCE = "0.19"
 _FSDP_STRATEGIES = {1: "optim", 2: "optim_grads", 3: "optim_grads_params"}
 YARN_POSITIONS = 4096  # Megatron's default for the length before scaling
@@ -50,23 +51,40 @@ def activation_of(swiglu: bool, geglu: bool, relu2: bool) -> dict[str, Any]:
     return {"activation": activation, "gated": swiglu or (geglu and not relu2)}
 
 
-def can_run_yarn(model: Model, release: str) -> bool:
-    if model.latent_attention:  # which has a YaRN of its own
-        return True
-    return at_least(release, YARN_SINCE) and model.rope_fraction == 1  # it rotates whole heads
+def is_recent(model: Model) -> bool:
+    """Return whether the model has anything beyond a plain transformer or Mixtral's experts."""
+    return any(
+        "rarely_set" in field.metadata and getattr(model, field.name) != field.default
+        for field in dataclasses.fields(model)
+    )
+
+
+def can_scale_rope(model: Model, kind: str, release: str) -> bool:
+    """Return whether megatron-core's model of this shape has that kind of RoPE scaling."""
+    if model.hybrid_pattern:
+        return False
+    if model.latent_attention:  # which has a RoPE of its own
+        return kind == "yarn"
+    if kind != "yarn":
+        return kind in ("llama3", "linear")
+    is_due = at_least(release, YARN_SINCE) or is_recent(model)
+    return is_due and model.rope_fraction == 1  # it rotates whole heads
 
 
 def position_config(model: Model, release: str) -> Config:
     """Return the settings of the positions. A scaling that Megatron lacks leaves plain RoPE."""
     config: dict[str, Any] = {"position_embedding_type": POSITION_TYPES[model.position]}
     if model.latent_attention:
-        return {**config, **_latent_rope_config(model)}
+        # Its scale follows from YaRN's settings. From 0.21 on, `softmax_scale` would multiply it.
+        return {**config, "softmax_scale": None, **_latent_rope_config(model)}
     scaling = model.rope_scaling if model.position == "rope" else None
-    if scaling and scaling.kind == "llama3":
+    if not (scaling and can_scale_rope(model, scaling.kind, release)):
+        return config
+    if scaling.kind == "llama3":
         config |= {"rope_scaling": True, "rope_scaling_factor": scaling.factor}
-    elif scaling and scaling.kind == "linear":
+    elif scaling.kind == "linear":
         config["seq_len_interpolation_factor"] = whole_if_possible(scaling.factor)
-    elif scaling and scaling.kind == "yarn" and can_run_yarn(model, release):
+    else:
         config |= {
             "position_embedding_type": "yarn",
             "yarn_rotary_scaling_factor": scaling.factor,

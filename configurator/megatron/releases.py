@@ -2,7 +2,7 @@
 
 import functools
 
-from configurator.recipes.schema import MEGATRON_RELEASES
+from configurator.recipes.schema import MEGATRON_RELEASES, Model
 
 AUTO = "auto"
 RELEASE_VARIABLE = "MEGATRON_RELEASE"  # tells launch.sh the release, in place of the checkout
@@ -41,6 +41,23 @@ def releases_before(first: str) -> tuple[str, ...]:
 def null_tokenizer_extra_ids(release: str) -> int:
     """Return the entries that NullTokenizer adds to --vocab-size: until 0.18, a document's end."""
     return 0 if at_least(release, "0.18") else 1
+
+
+def hybrid_name(release: str) -> str:
+    """Return the word by which Megatron names the script, the model and the spec of a hybrid."""
+    return "hybrid" if at_least(release, "0.18") else "mamba"
+
+
+def hybrid_spec(release: str) -> list[str]:
+    """Return the values of `--spec` for a hybrid, whose script has no default before 0.19."""
+    name = hybrid_name(release)
+    return [f"megatron.core.models.{name}.{name}_layer_specs", f"{name}_stack_spec"]
+
+
+def script_of(model: Model, release: str) -> str:
+    if model.hybrid_pattern:
+        return f"pretrain_{hybrid_name(release)}.py"
+    return entry_script(model.architecture, release)
 
 
 def entry_script(architecture: str, release: str) -> str:

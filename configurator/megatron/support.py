@@ -1,10 +1,18 @@
 """What megatron-core cannot express about a model, and what else Megatron-LM's flags cannot."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 
-from configurator.megatron.pairs import LLAMA3_FACTOR, LLAMA3_POSITIONS, can_run_yarn
+from configurator.errors import shown
+from configurator.megatron import architecture_support as recent
+from configurator.megatron.architecture_support import model_at_length, present
+from configurator.megatron.pairs import (
+    LLAMA3_FACTOR,
+    LLAMA3_POSITIONS,
+    YARN_POSITIONS,
+    can_scale_rope,
+)
 from configurator.megatron.releases import at_least, releases_from, series
 from configurator.megatron.settings import SETTINGS
 from configurator.recipes.schema import Model, Recipe, RopeScaling
@@ -18,12 +26,21 @@ _WITHOUT_OWN_ROW = (
     *("relative_buckets", "relative_max_distance", "sentence_head"),  # our trainer passes them on
     *("dense_layers", "ffn_pattern", "attention_pattern", "rope_pattern", "hybrid_pattern"),
     *("mtp_pattern", "indexer", "mamba", "gated_delta", "attention_sinks", "router"),
+    "qk_norm_kind",
 )
 _DESCRIPTIONS = {
     "attention_softcap": "soft-capping of attention scores or logits",
     "logit_softcap": "soft-capping of attention scores or logits",
     "rope_theta_in_window": "a RoPE base of its own for windowed layers",
+    "chunked_window": "attention in chunks that are shorter than seq",
+    "query_scaling": "queries that grow with their position within seq",
+    "qkv_clip": "clipped queries, keys and values",
+    **dict.fromkeys(
+        ("embedding_scale", "residual_scale", "logit_scale"),
+        "factors on the embeddings, the residuals or the logits",
+    ),
 }
+_USUAL_SCALE = "attention scores scaled by 1 / sqrt(head_dim)"
 _SCALING_SETTINGS = {
     "llama3": "rope_scaling_factor",
     "linear": "seq_len_interpolation_factor",
@@ -64,11 +81,8 @@ def _lacking(model: Model, *, by_flags: bool) -> list[str]:
         == "encoder"
         and (model.position, model.norm) != ("learned", "layernorm"),
     }
-    return [*dict.fromkeys(_without_setting(model, by_flags=by_flags)), *_present(lacking)]
-
-
-def _present(conditions: Mapping[str, object]) -> list[str]:
-    return [what for what, present in conditions.items() if present]
+    without_setting = dict.fromkeys(_without_setting(model, by_flags=by_flags))
+    return [*without_setting, *present(lacking), *recent.lacking_everywhere(model)]
 
 
 def core_obstacles(model: Model) -> list[str]:
@@ -76,7 +90,7 @@ def core_obstacles(model: Model) -> list[str]:
 
 
 def model_obstacles(recipe: Recipe) -> list[str]:
-    model, lacking = recipe.model, _lacking(recipe.model, by_flags=True)
+    model, lacking = recipe.model, _lacking(model_at_length(recipe), by_flags=True)
     if model.decoder_layers not in (0, model.layers):
         lacking.append("an encoder and a decoder of different depths")
     others = {
@@ -85,10 +99,12 @@ def model_obstacles(recipe: Recipe) -> list[str]:
         "Megatron-LM has relative positions only on a GPU; on a CPU they need "
         "engine=megatron-core": model.position == "relative" and recipe.cluster.gpu.is_cpu,
     }
-    return [*(f"Megatron-LM has no flag for {what}" for what in lacking), *_present(others)]
+    without_flag = (f"Megatron-LM has no flag for {what}" for what in lacking)
+    return [*without_flag, *present(others), *recent.stock_obstacles(recipe)]
 
 
-def _substitutions_in_both(model: Model) -> list[str]:
+def _substitutions_in_both(recipe: Recipe) -> list[str]:
+    model = recipe.model
     has_output_bias = model.architecture == "encoder" or (model.decoder_layers > 0 and model.tied)
     changes = {
         "norms before each block, not after it": model.norm_placement == "after",
@@ -98,22 +114,40 @@ def _substitutions_in_both(model: Model) -> list[str]:
         == "encoder"
         and model.token_types != 2 * model.sentence_head,
         "top-1 routing weights that are not normalised": model.top_k == 1 and model.normalize_top_k,
+        _USUAL_SCALE: model.latent_attention and _has_own_scale(model) and not _has_yarn(model),
     }
-    return _present(changes)
+    return [*present(changes), *recent.changed_everywhere(recipe)]
+
+
+def _has_own_scale(model: Model) -> bool:
+    return model.attention_scale not in (None, model.head_dim**-0.5)
+
+
+def _has_yarn(model: Model) -> bool:
+    scaling = model.rope_scaling
+    return scaling is not None and scaling.kind == "yarn" and scaling.factor > 1
 
 
 def _core_scaling(model: Model, scaling: RopeScaling, release: str) -> RopeScaling | None:
     """Return the nearest scaling that our trainer and Bridge run."""
+    if not can_scale_rope(model, scaling.kind, release):
+        return None
     if scaling.kind == "llama3":
         return replace(scaling, original_positions=LLAMA3_POSITIONS)
-    has_it = scaling.kind == "linear" or (scaling.kind == "yarn" and can_run_yarn(model, release))
-    return scaling if has_it else None
+    return replace(scaling, truncate=True) if model.latent_attention else scaling
 
 
 def _flag_scaling(model: Model, scaling: RopeScaling, release: str) -> RopeScaling | None:
     """Return the nearest scaling that Megatron-LM has flags for."""
     nearest = _core_scaling(model, scaling, release)
     if nearest is None or (scaling.kind == "linear" and scaling.factor % 1):  # an integer flag
+        return None
+    if model.latent_attention:
+        has_flag = at_least(release, SETTINGS["original_max_position_embeddings"].since)
+        positions = scaling.original_positions if has_flag else YARN_POSITIONS
+        usual = {x: getattr(RopeScaling, x) for x in ("beta_fast", "beta_slow")}
+        return replace(nearest, original_positions=positions, **usual)
+    if scaling.kind == "yarn" and model.mtp_layers:  # its validation refuses the position type
         return None
     if at_least(release, SETTINGS[_SCALING_SETTINGS[scaling.kind]].since):
         return nearest
@@ -148,6 +182,14 @@ def _rope_substitutions(recipe: Recipe, release: str, *, by_flags: bool) -> list
     nearest = (_flag_scaling if by_flags else _core_scaling)(recipe.model, scaling, release)
     if nearest is None:
         return [f"plain RoPE for {scaling.kind} scaling"]
+    if scaling.kind == "yarn":
+        own, run = (
+            asdict(x) | {"original_positions": x.original_positions or recipe.model.max_positions}
+            for x in (scaling, nearest)
+        )
+        return [
+            f"YaRN with {x}={shown(run[x])} for {shown(own[x])}" for x in own if run[x] != own[x]
+        ]
     wanted = scaling.factor, scaling.original_positions or LLAMA3_POSITIONS
     if scaling.kind != "llama3" or wanted == (nearest.factor, LLAMA3_POSITIONS):
         return []
@@ -159,24 +201,31 @@ def _rope_substitutions(recipe: Recipe, release: str, *, by_flags: bool) -> list
 
 def core_substitutions(recipe: Recipe) -> list[str]:
     rope = _rope_substitutions(recipe, recipe.launch.megatron, by_flags=False)
-    return [*_substitutions_in_both(recipe.model), *rope]
+    is_ours = recipe.launch.engine == "megatron-core"
+    stock = [] if is_ours else recent.stock_substitutions(recipe.model)
+    return [*_substitutions_in_both(recipe), *stock, *rope]
 
 
 def model_substitutions(recipe: Recipe) -> list[str]:
     model = recipe.model
     gelu = model.activation.startswith("gelu")
-    has_flag = model.activation == "silu" if model.gated else gelu or model.activation == "relu2"
+    with_flag = ("silu", "quick_gelu") if model.gated else ("gelu", "gelu_tanh", "relu2")
+    has_flag = model.activation in with_flag
     original = "GeGLU" if model.gated and gelu else "gated " * model.gated + model.activation
-    usual_scale = model.attention_scale in (None, model.head_dim**-0.5)
     changes = {
         f"{'quick GeGLU' if model.gated else 'GELU'} for {original}": not has_flag,
         "embeddings that are not scaled by sqrt(hidden)": model.scaled_embeddings,
-        "attention scores scaled by 1 / sqrt(head_dim)": not usual_scale,
+        _USUAL_SCALE: _has_own_scale(model) and not model.latent_attention,
         f"a RoPE base of {round(model.rope_theta)} for {model.rope_theta}": model.position == "rope"
         and model.rope_theta % 1,
     }
     rope = _rope_substitutions(recipe, recipe.launch.megatron, by_flags=True)
-    return [*_present(changes), *_substitutions_in_both(model), *rope]
+    return [
+        *present(changes),
+        *_substitutions_in_both(recipe),
+        *recent.stock_substitutions(model),
+        *rope,
+    ]
 
 
 def exact_release_hints(recipe: Recipe) -> list[str]:

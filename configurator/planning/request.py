@@ -5,12 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from configurator.cost.calibration import Calibration, shipped_calibration
-from configurator.engines import on_oldest_release
+from configurator.engines import engine_for, on_oldest_release
 from configurator.errors import InputError
 from configurator.fields import FieldError, patched
 from configurator.launchers import require_expressible
 from configurator.layouts.space import Pins
-from configurator.megatron.releases import AUTO, OLDEST
+from configurator.megatron.architecture_support import layouts_depend_on_release, model_at_length
+from configurator.megatron.pairs import is_recent
+from configurator.megatron.releases import AUTO, NEWEST, OLDEST, releases_from
+from configurator.megatron.support import core_obstacles
 from configurator.planning import law_defaults
 from configurator.planning.as_launched import init_refusals, start_warnings
 from configurator.planning.batches import customary_batches, law_batches
@@ -78,7 +81,7 @@ class Request:
     @property
     def implies_megatron_lm(self) -> str | None:
         """The setting that only Megatron-LM takes, if the engine was left open."""
-        if "engine" in self.launch or isinstance(self.base, Recipe):
+        if not self.engine_is_open:
             return None
         settings = [f"zero={zero}" for zero in self.pins.get("zero", ()) if zero > 1]
         settings += [key for key in ("megatron_path", "extra_args") if self.launch.get(key)]
@@ -90,6 +93,14 @@ class Request:
     def engine(self) -> str:
         usual = self.base.launch.engine if isinstance(self.base, Recipe) else Launch.engine
         return str(self.launch.get("engine", "megatron-lm" if self.implies_megatron_lm else usual))
+
+    @property
+    def engine_is_open(self) -> bool:
+        return "engine" not in self.launch and not isinstance(self.base, Recipe)
+
+    @property
+    def release_is_open(self) -> bool:
+        return self.launch.get("megatron", None if isinstance(self.base, Recipe) else AUTO) == AUTO
 
     @property
     def size_setting(self) -> str:
@@ -107,6 +118,9 @@ class Request:
         ratio = None if "tokens" in changes else self.tokens_per_parameter
         return replace(self, training={**self.training, **changes}, tokens_per_parameter=ratio)
 
+    def with_release(self, release: str) -> "Request":
+        return replace(self, launch={**self.launch, "megatron": release})
+
     def with_gpus(self, gpus: int) -> "Request":
         cluster = cluster_with({"gpus": gpus}, self.cluster)
         return replace(self, cluster=cluster, gpus_are_open=False)
@@ -121,7 +135,22 @@ def with_launch(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
 
 
 def attempt(request: Request) -> tuple[Search, Plan | None]:
-    """Plan the request as it stands. The search can tell why there is no plan."""
+    """Plan the request as it stands. The search can tell why there is no plan.
+
+    An open release moves on to the first that has a layout for it.
+    """
+    search, plan = _attempt(request)
+    model, own = search.recipe.model, search.recipe.launch.megatron
+    if plan or not (request.release_is_open and layouts_depend_on_release(model)):
+        return search, plan
+    if not (search.recipe.launch.engine in ("megatron-core", "megatron-lm") and own != NEWEST):
+        return search, plan
+    search, plan = _attempt(request.with_release(NEWEST))
+    later = (_attempt(request.with_release(x)) for x in releases_from(own)[1:])
+    return next(x for x in later if x[1]) if plan else (search, None)
+
+
+def _attempt(request: Request) -> tuple[Search, Plan | None]:
     recipe, notes = resolve(request)
     search = request.search(recipe)
     plan = ranked(search, request.top, request.calibration)
@@ -157,8 +186,7 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
     notes = [*request.notes, *sizing_notes]
     stored = request.base if isinstance(request.base, Recipe) else None
     launch = {**({} if stored else {"megatron": AUTO}), **request.launch, "engine": request.engine}
-    if setting := request.implies_megatron_lm:
-        notes.append(f"{setting} is for Megatron-LM, so this plan has engine=megatron-lm.")
+    engine_note_at = len(notes)
     if not stored:
         defaults = replace(defaults, precision=request.cluster.gpu.usual_precision)
     if request.starts_finetuning:
@@ -206,6 +234,12 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
         return with_launch(recipe, launch)
 
     recipe = recipe_with(training)
+    if request.engine_is_open:
+        launch["engine"], why = _open_engine(request, recipe)
+        notes[engine_note_at:engine_note_at] = (
+            [f"{why}, so this plan has engine={launch['engine']}."] if why else []
+        )
+        recipe = recipe if launch["engine"] == request.engine else recipe_with(training)
     require_expressible(recipe)
     if refusals := init_refusals(recipe):
         raise InputError(f"{refusals[0]}. With init=null, the weights start at random.")
@@ -225,6 +259,24 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
             f"a tenth of this run's {recipe.training.steps:,}."
         )
     return recipe, tuple(notes)
+
+
+def _open_engine(request: Request, recipe: Recipe) -> tuple[str, str | None]:
+    """Return the engine of a request that names none, and why, unless it is the default."""
+
+    def runs(engine: str) -> bool:
+        option = replace(recipe, launch=replace(recipe.launch, engine=engine))
+        return not engine_for(option).support(option).obstacles
+
+    setting, on_gpus = request.implies_megatron_lm, not recipe.cluster.gpu.is_cpu
+    has_flags = recipe.launch.extra_args or recipe.launch.megatron_path
+    if on_gpus and not has_flags and core_obstacles(model_at_length(recipe)) and runs("bridge"):
+        return "bridge", "Only Megatron-Bridge has this model"
+    if setting:
+        return "megatron-lm", f"{setting} is for Megatron-LM"
+    if on_gpus and is_recent(recipe.model) and runs("megatron-lm"):
+        return "megatron-lm", "On GPUs, this architecture is for Megatron-LM"
+    return request.engine, None
 
 
 def _with_tokens_each(training: Training, ratio: float, count: int) -> Training:
