@@ -147,6 +147,12 @@ def _rare_defaults(cls: Any) -> dict[str, Any]:
     return {f.name: f.default for f in dataclasses.fields(cls) if "rarely_set" in f.metadata}
 
 
+def rare_fields(instance: Any) -> dict[str, Any]:
+    """Return the `rarely_set` fields that are off their defaults."""
+    rare = _rare_defaults(instance)
+    return {name: x for name, x in stored_fields(instance).items() if name in rare}
+
+
 def stored_fields(instance: Any) -> dict[str, Any]:
     rare = _rare_defaults(instance)
     return {name: x for name, x in vars(instance).items() if x != rare.get(name, MISSING)}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from configurator.fields import Checked, FieldError, Letters, OneOf, Range, rarely_set
+from configurator.fields import Checked, FieldError, Letters, OneOf, Range, rare_fields, rarely_set
 from configurator.recipes.limits import (
     MAX_LAYERS,
     Depth,
@@ -64,7 +64,7 @@ class Model(Checked):
     output_bias: bool = False
     position: Annotated[str, OneOf("learned", "rope", "relative", "none")]
     rope_theta: Positive = 10000.0
-    rope_theta_in_window: Positive | None = None
+    rope_theta_in_window: Positive | None = None  # if set, windowed layers have no rope_scaling
     rope_fraction: Annotated[float, Range(0.01, 1)] = 1.0
     rope_scaling: RopeScaling | None = None
     relative_buckets: Width = 32
@@ -87,7 +87,8 @@ class Model(Checked):
     attention_dropout: Probability | None = None  # None: dropout
     init_std: Small = 0.02
 
-    # Which layer stands where. A pattern repeats, or is cut, to give a letter for each layer.
+    # The extensions. First, which layer stands where.
+    # A pattern repeats, or is cut, to give a letter for each layer.
     dense_layers: DepthOrZero = rarely_set(0)  # the first so many have no experts
     ffn_pattern: Annotated[str, Letters("DE", MAX_LAYERS)] | None = rarely_set(None)
     # F: full attention. L: the window or the gated delta net. For what `full_attention_every`
@@ -223,6 +224,11 @@ class Model(Checked):
                 f"top_k={self.top_k} exceeds the {within} experts of "
                 f"router.top_groups={router.top_groups}."
             )
+
+    @property
+    def has_extensions(self) -> bool:
+        """Whether it is more than a plain transformer, with or without experts in every layer."""
+        return bool(rare_fields(self))
 
     @property
     def active_ffn(self) -> int:

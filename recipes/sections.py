@@ -15,7 +15,9 @@ class RopeScaling(Checked):
     kind: Annotated[str, OneOf("llama3", "linear", "dynamic", "yarn", "longrope")]
     factor: Positive
     original_positions: Length | None = None
-    # Of YaRN, as transformers names them.
+    # Of Llama 3's kind, and below of YaRN, as transformers names them.
+    low_freq_factor: Positive = rarely_set(1.0)
+    high_freq_factor: Positive = rarely_set(4.0)
     beta_fast: Positive = rarely_set(32.0)
     beta_slow: Positive = rarely_set(1.0)
     truncate: bool = rarely_set(True)
@@ -28,7 +30,8 @@ class QueryScaling(Checked):
 
     beta: Positive
     positions: Length
-    only_without_rope: bool = False  # in the layers that `rope_pattern` leaves without
+    # Only in the layers that `rope_pattern` leaves without, and with positions counted from 1.
+    only_without_rope: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

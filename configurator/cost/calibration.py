@@ -28,6 +28,10 @@ class StepRange(Checked):
     high: Annotated[float, Range(1, 100)]
 
 
+# For models with extensions, of which no run was fitted. docs/accuracy.md gives its origin.
+UNFITTED_RANGE = StepRange(0.7, 1.6)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Calibration(Checked):
     measured_gpus: tuple[str, ...]
@@ -50,7 +54,10 @@ class Calibration(Checked):
 
     def range_of(self, step_seconds: float, recipe: Recipe) -> tuple[float, float]:
         ratios = self.step_range if self.covers(recipe) else self.unmeasured_step_range
-        return step_seconds * ratios.low, step_seconds * ratios.high
+        low, high = ratios.low, ratios.high
+        if recipe.model.has_extensions:
+            low, high = min(low, UNFITTED_RANGE.low), max(high, UNFITTED_RANGE.high)
+        return step_seconds * low, step_seconds * high
 
 
 @functools.cache

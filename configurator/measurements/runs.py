@@ -1,18 +1,21 @@
 """A row of a run table as a job and a layout. docs/run-tables.md states the defaults."""
 
 import functools
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
+from configurator.cost.calibration import shipped_calibration
 from configurator.cost.job import Job, job_of
+from configurator.cost.splitting import own_split_options, split_options
 from configurator.errors import InputError, shown
-from configurator.fields import OneOf, Range, checked_as
+from configurator.fields import OneOf, Range, checked_as, patched, stored_fields
 from configurator.layouts.rules import data_parallel
 from configurator.layouts.software import PLANNED_STACK, Software, planned_software
 from configurator.layouts.space import divisors
-from configurator.layouts.splits import ChunkLayers, splits
+from configurator.layouts.splits import Split
 from configurator.measurements.table import COLUMNS, REQUIRED, Row
 from configurator.recipes.catalog import FAMILIES
 from configurator.recipes.hardware import cluster_with, shipped_gpu
@@ -25,7 +28,6 @@ from configurator.recipes.schema import (
     Schedule,
     Training,
 )
-from configurator.sizing.counts import loss_in_layers
 
 Cells = Mapping[str, Any]
 
@@ -77,7 +79,7 @@ def run_of(row: Row, card_named: Callable[[str], Cells] = shipped_gpu) -> Run:
     # NVIDIA's recipes have sent tokens between nodes with DeepEP since it appeared.
     deepep = cells.get("deepep", "framework" in cells and cells.get("year", 0) >= DEEPEP_SINCE)
     job = replace(job, grad_bytes=4 if grads == "fp32" else 2, deepep=deepep)
-    layouts = _layouts(cells, recipe)
+    layouts = _layouts(cells, recipe, job)
     outcome = {
         name: checked_as(name, cells[name], kind)
         for name, kind in _OUTCOME_COLUMNS.items()
@@ -106,7 +108,14 @@ def cells_of(recipe: Recipe) -> dict[str, Any]:
         "grad_precision": "fp32" if planned.job.grad_bytes == 4 else halved,
         "stage_layers": " ".join(str(sum(rank)) for rank in planned.layouts[0].chunk_layers or ()),
         "engine": recipe.launch.engine,
+        **({"model_fields": _fields_without_columns(model)} if model.has_extensions else {}),
     }
+
+
+def _fields_without_columns(model: Model) -> str:
+    left_out = (*COLUMNS, "name", "padded_vocab")
+    values = {name: x for name, x in stored_fields(model).items() if name not in left_out}
+    return json.dumps(values, default=stored_fields)
 
 
 def _grad_precision(cells: Cells, recipe: Recipe) -> Any:
@@ -123,14 +132,27 @@ def _given(cells: Cells, *names: str) -> dict[str, Any]:
 
 
 @functools.cache
-def _block_of(family: str) -> Model:
-    return FAMILIES[family].preset(FAMILIES[family].template).model
+def _block_of(family: str) -> Model | None:
+    """Return a family's usual model, unless it has extensions, whose sizes no row would give."""
+    model = FAMILIES[family].preset(FAMILIES[family].template).model if family in FAMILIES else None
+    return None if model and model.has_extensions else model
+
+
+def _model_fields(cells: Cells) -> dict[str, Any]:
+    try:
+        values = json.loads(cells.get("model_fields", "{}"))
+    except (ValueError, RecursionError):
+        values = None
+    if not isinstance(values, dict):
+        raise InputError('model_fields must be a JSON object, such as {"mtp_layers": 1}.')
+    return values
 
 
 def _model(cells: Cells) -> Model:
     """Return the row's model. Its family gives what has no column: norms, positions and biases."""
     fallback = "t5" if cells.get("decoder_layers") else "llama" if cells.get("gated") else "gpt3"
-    block = _block_of(cells["family"] if cells.get("family") in FAMILIES else fallback)
+    block = _block_of(cells.get("family", "")) or _block_of(fallback)
+    assert block is not None
     layers, hidden, heads = cells["layers"], cells["hidden"], cells["heads"]
     experts = cells.get("experts", 0)
     expert_fields: dict[str, Any] = {
@@ -139,7 +161,7 @@ def _model(cells: Cells) -> Model:
         "shared_expert_ffn": cells.get("shared_expert_ffn", 0) if experts else 0,
     }
     decoder_layers = cells.get("decoder_layers") or (layers if block.decoder_layers else 0)
-    return replace(
+    model = replace(
         block,
         architecture="encoder_decoder" if decoder_layers else block.architecture,
         layers=layers,
@@ -153,6 +175,9 @@ def _model(cells: Cells) -> Model:
         experts=experts,
         **expert_fields,
         **_given(cells, "gated", "vocab", "tied", "dropout"),
+    )
+    return (
+        patched(model, _model_fields(cells), "model_fields") if "model_fields" in cells else model
     )
 
 
@@ -197,7 +222,7 @@ def _software(cells: Cells, recipe: Recipe) -> Software:
     )
 
 
-def _layouts(cells: Cells, recipe: Recipe) -> tuple[Layout, ...]:
+def _layouts(cells: Cells, recipe: Recipe, job: Job) -> tuple[Layout, ...]:
     gpus, gbs, layers = recipe.cluster.gpus, recipe.training.gbs, recipe.model.layers
     given = _given(cells, "tp", "pp", "vpp", "cp", "ep", "mbs", "zero", "recompute", "offload")
     layout = Layout(**given, recompute_layers=cells.get("recompute_layers") or None)
@@ -227,9 +252,9 @@ def _layouts(cells: Cells, recipe: Recipe) -> tuple[Layout, ...]:
             if "vpp" in cells or vpp == 1 or per_replica // mbs % layout.pp == 0
         ]
     return tuple(
-        replace(option, chunk_layers=chunks)
+        replace(option, **split._asdict())
         for option in options
-        for chunks in _splits(cells, recipe, option)
+        for split in _splits(cells, recipe, job, option)
     )
 
 
@@ -237,13 +262,16 @@ def _shared_evenly(total: int, parts: int) -> tuple[int, ...]:
     return tuple(total // parts + (n >= parts - total % parts) for n in range(parts))
 
 
-def _splits(cells: Cells, recipe: Recipe, layout: Layout) -> tuple[ChunkLayers, ...]:
+def _splits(cells: Cells, recipe: Recipe, job: Job, layout: Layout) -> tuple[Split, ...]:
     layers, pp, vpp = recipe.model.layers, layout.pp, layout.vpp
     if pp == 1:
-        return (((layers,),),) if vpp == 1 else ((_shared_evenly(layers, vpp),),)
-    ours = splits(layers, pp, vpp, loss_in_layers(recipe.model, recipe.training))
+        return (Split((_shared_evenly(layers, vpp),)),)
+    # A run of another framework has the even split; one of our own recipes, the planner's.
+    if "framework" in cells:
+        ours = split_options(recipe, pp, vpp, None)
+    else:
+        ours = own_split_options(recipe, job, layout, shipped_calibration().constants)
     if "stage_layers" not in cells and ours:
-        # A run of another framework has the even split; one of our own recipes, the planner's.
         return ours[-1:] if "framework" in cells else ours
     stages = _shared_evenly(layers, pp)
     if "stage_layers" in cells:
@@ -253,5 +281,5 @@ def _splits(cells: Cells, recipe: Recipe, layout: Layout) -> tuple[ChunkLayers, 
             f"stage_layers={shown(cells['stage_layers'])} must be pp={pp} numbers that add up "
             f"to {layers}."
         )
-    matching = tuple(chunks for chunks in ours if tuple(map(sum, chunks)) == stages)
-    return matching or (tuple(_shared_evenly(stage, vpp) for stage in stages),)
+    matching = tuple(split for split in ours if tuple(map(sum, split.chunk_layers)) == stages)
+    return matching or (Split(tuple(_shared_evenly(stage, vpp) for stage in stages)),)

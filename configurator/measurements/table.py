@@ -43,7 +43,7 @@ _WORDS = (
     *("framework", "family", "recompute", "precision", "grad_precision", "status", "memory_kind"),
     *("memory_rank", "stage_layers", "engine", "offload"),
 )
-_TEXT = ("id", "gpu", "source", "sweep", "model", "notes", "metric")
+_TEXT = ("id", "gpu", "source", "sweep", "model", "notes", "metric", "model_fields")
 COLUMNS = (*_WHOLE, *_REAL, *_SWITCHES, *_WORDS, *_TEXT)
 
 _EMPTY = {"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null"}

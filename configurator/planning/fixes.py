@@ -11,6 +11,7 @@ from configurator.cost.job import GIB
 from configurator.errors import InputError
 from configurator.launchers.shell import quoted
 from configurator.layouts.space import divisors
+from configurator.megatron.releases import releases_from, series
 from configurator.planning.as_launched import room_text
 from configurator.planning.ranking import Candidate, recipe_of
 from configurator.planning.request import (
@@ -151,6 +152,7 @@ def nearest_fixes(request: Request, recipe: Recipe, *, out_of_memory: bool) -> l
             lists.append(_other_engines(request, recipe))
         if recipe.training.precision == "fp8":
             lists.append([("precision=bf16", request.with_training(precision="bf16"))])
+    lists.append(_later_releases(request, recipe))
     if not recipe.cluster.gpu.is_cpu:  # for offloading, or for a save
         lists.append(_larger_hosts(request))
     # Fewer can need less memory too: a count with an odd factor may allow little sharding.
@@ -245,6 +247,14 @@ def _other_extra_args(request: Request, search: Search) -> list[Fix]:
         dropped = _needed(starts, fix_without) if len(starts) <= MOST_FLAGS_TRIED else starts
         fixes.append(fix_without(dropped))
     return list(filter(None, fixes))
+
+
+def _later_releases(request: Request, recipe: Recipe) -> Iterator[Option]:
+    """Yield the later releases of Megatron, which allow recurrent layers more layouts."""
+    if recipe.model.has_extensions:
+        for release in map(series, releases_from(recipe.launch.megatron)[1:]):
+            launch = {**request.launch, "megatron": release}
+            yield f"megatron={release}", replace(request, launch=launch)
 
 
 def _smaller_sizes(request: Request) -> Iterator[Option]:

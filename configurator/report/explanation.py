@@ -5,6 +5,7 @@ from typing import Any
 from configurator.engines.megatron_saving import save_host_gib_of
 from configurator.planning.explaining import Census, Explanation
 from configurator.planning.ranking import Candidate
+from configurator.report.architecture import mtp_stage
 from configurator.report.tables import figure, percent, rounded, table_text
 
 TIME_ITEMS = {
@@ -78,8 +79,9 @@ def census_text(census: Census) -> str:
 
 def _memory_text(best: Candidate) -> str:
     stages = zip(best._estimate.stage_gib, best.recipe.chunk_layers, strict=True)
+    with_mtp = mtp_stage(best.recipe)
     rows = [
-        {"stage": number, "layers": sum(chunks)}
+        {"stage": number, "layers": f"{sum(chunks)}{' + MTP' if number == with_mtp else ''}"}
         | {item: f"{gib:.1f}" for item, gib in (stage | {"total": sum(stage.values())}).items()}
         for number, (stage, chunks) in enumerate(stages)
     ]

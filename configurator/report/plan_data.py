@@ -17,7 +17,12 @@ from configurator.recipes.kernels import kernels_of
 from configurator.recipes.schema import Recipe
 from configurator.report.explanation import explanation_data
 from configurator.report.tables import rounded
-from configurator.sizing.counts import active_parameters, non_embedding_parameters, parameters
+from configurator.sizing.counts import (
+    active_parameters,
+    mtp_parameters,
+    non_embedding_parameters,
+    parameters,
+)
 from configurator.sizing.selection import BANDS
 
 
@@ -85,7 +90,13 @@ def hardware_notes(candidate: Candidate) -> list[str]:
         f"There are no measurements {lacking}, so times are extrapolated. "
         "configure calibrate fits them to a few runs of yours."
     )
-    return [] if is_measured(candidate) else [note]
+    notes = [] if is_measured(candidate) else [note]
+    if recipe.model.has_extensions:
+        notes.append(
+            "No run of this architecture was fitted, so times are extrapolated, and their range "
+            "is wider."
+        )
+    return notes
 
 
 def substitution_lines(support: Support) -> list[str]:
@@ -101,6 +112,8 @@ def layout_data(recipe: Recipe) -> dict[str, Any]:
     chunks = [list(rank) for rank in recipe.chunk_layers]
     keys = ("dp", *axes_for(recipe))
     values = {key: value for key, value in vars(recipe.layout).items() if key in keys}
+    if recipe.model.mtp_layers:
+        values["mtp_before_loss"] = recipe.layout.mtp_before_loss
     return {**values, "stage_layers": list(map(sum, chunks)), "chunk_layers": chunks}
 
 
@@ -155,6 +168,7 @@ def plan_document(written: WrittenPlan) -> dict[str, Any]:
             "family": model.family,
             "parameters": parameters(model),
             "active_parameters": active_parameters(model),
+            "mtp_parameters": mtp_parameters(model),
             **written.counted_size,
             **{name: getattr(model, name) for name in shape},
         },

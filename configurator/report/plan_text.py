@@ -10,6 +10,7 @@ from configurator.planning.as_launched import launched_job
 from configurator.planning.ranking import Candidate
 from configurator.planning.search import TIGHT_SHARE
 from configurator.recipes.schema import Layout, Recipe
+from configurator.report.architecture import layer_lines, split_lines
 from configurator.report.explanation import explanation_text
 from configurator.report.plan_data import WrittenPlan
 from configurator.report.tables import figure, short_count, table_text
@@ -84,7 +85,7 @@ def ranking_notes(written: WrittenPlan, tie: str, tight: str) -> list[str]:
     """Explain the marks in a ranking. `tie` and `tight` name them as the table does."""
     plan, recipe = written.plan, written.recipe
     on_cpu, lines = recipe.cluster.gpu.is_cpu, []
-    if recipe.launch.runs_megatron and not on_cpu:
+    if recipe.launch.runs_megatron and not (on_cpu or recipe.model.has_extensions):
         lines.append(RANGE_NOTE)
     if any(map(written.ties_with_best, plan.candidates[1:])):
         lines.append(f"{tie} is too close to #1 to be told apart.")
@@ -93,7 +94,7 @@ def ranking_notes(written: WrittenPlan, tie: str, tight: str) -> list[str]:
         lines.append(f"{tight} marks a tight fit, above {TIGHT_SHARE:.0%} of {room}.")
     if plan.best.step_seconds > min(c.step_seconds for c in plan.candidates) * (1 + 1e-6):
         lines.append("#1 is nearly as fast as #2, and simpler or roomier.")
-    return lines
+    return [*lines, *split_lines(recipe)]
 
 
 def stated_rate_notes(written: WrittenPlan) -> list[str]:
@@ -108,7 +109,8 @@ def stated_rate_notes(written: WrittenPlan) -> list[str]:
 
 def print_plan(written: WrittenPlan, page: Path | None) -> None:
     plan, recipe = written.plan, written.recipe
-    print(describe_model(recipe), assumptions(recipe), "", sep="\n")
+    print(describe_model(recipe), *layer_lines(recipe.model), sep="\n")
+    print(assumptions(recipe), "", sep="\n")
     print(table_text(_rows(written), left=["recompute", "offload"], bold_first=True))
     lines = ["", f"The best {len(plan.candidates)} of {plan.considered:,} legal layouts costed."]
     lines += [*ranking_notes(written, "~", "!"), *stated_rate_notes(written)]

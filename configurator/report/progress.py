@@ -11,6 +11,7 @@ EVERY_STEP_UNTIL = 20
 SECONDS_BETWEEN_LINES = 10
 _FORMATS = {
     "loss": ".4f",
+    "mtp_loss": ".4f",
     "lr": ".3g",
     "grad_norm": ".3g",
     "step_seconds": ".3g",

@@ -32,7 +32,7 @@ _DIGESTED = (
 
 def _job_cells(recipe: Recipe) -> dict[str, Any]:
     cells = cells_of(recipe)
-    return {name: cells[name] for name in _DIGESTED}
+    return {name: cells[name] for name in (*_DIGESTED, "model_fields") if name in cells}
 
 
 def job_digest(recipe: Recipe, metric: Metric, command: Any = None) -> str:
@@ -54,6 +54,8 @@ def difference(recipe: Recipe, cells: dict[str, Any]) -> str:
     """Say how a recipe differs from the job in a row of a history."""
     for name, value in _job_cells(recipe).items():
         if cells.get(name) != value:
+            if name == "model_fields":
+                return "its model differs in the column model_fields"
             return f"{name} is {shown(cells.get(name))} there and {shown(value)} here"
     return "its command, metric, kernels or launch settings differ"
 

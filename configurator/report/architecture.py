@@ -1,0 +1,58 @@
+"""A model's layers and their places in the pipeline, in words."""
+
+import itertools
+from collections import Counter
+
+from configurator.layouts.splits import is_even
+from configurator.recipes import layers
+from configurator.recipes.layers import LayerKind, layer_kinds
+from configurator.recipes.schema import Model, Recipe
+from configurator.report.tables import short_count
+from configurator.sizing.counts import mtp_parameters
+
+_FFNS = {layers.DENSE: "dense FFN", layers.EXPERTS: "experts"}
+
+
+def _mixer_name(model: Model, kind: LayerKind) -> str:
+    if kind.mixer == layers.WINDOW:
+        return f"{'chunks' if model.chunked_window else 'window'} of {model.sliding_window}"
+    if kind.mixer != layers.ATTENTION:
+        return "Mamba-2" if kind.mixer == layers.MAMBA else "gated delta net"
+    if model.latent_attention:
+        return "sparse latent attention" if model.indexer else "latent attention"
+    return "gated attention" if model.attention_gate else "attention"
+
+
+def _kind_name(model: Model, kind: LayerKind) -> str:
+    mixer = [_mixer_name(model, kind)] if kind.mixer else []
+    return " + ".join([*mixer, _FFNS[kind.ffn]] if kind.ffn else mixer)
+
+
+def layer_lines(model: Model) -> list[str]:
+    """Return a line on the kinds of layer, or none for a model whose layers are all plain."""
+    counts = Counter(_kind_name(model, kind) for kind in layer_kinds(model))
+    parts = [f"{count} x {name}" for name, count in counts.items()]
+    if model.mtp_layers:
+        size = short_count(mtp_parameters(model))
+        parts.append(f"{model.mtp_layers} x multi-token prediction ({size} more parameters)")
+    is_plain = len(parts) == 1 and not model.latent_attention
+    return [] if is_plain or not model.has_extensions else [f"Layers: {', '.join(parts)}"]
+
+
+def mtp_stage(recipe: Recipe) -> int | None:
+    """Return the stage that has the prediction layers, counted from 0."""
+    layout = recipe.layout
+    return layout.pp - 1 - layout.mtp_before_loss if recipe.model.mtp_layers else None
+
+
+def split_lines(recipe: Recipe) -> list[str]:
+    """Return a line on how unlike layers are split, or none where there is nothing to tell."""
+    if not recipe.model.has_extensions or is_even(recipe.chunk_layers):
+        return []
+    runs = [(n, len(list(same))) for n, same in itertools.groupby(map(sum, recipe.chunk_layers))]
+    stages = ", ".join(f"{count} x {n}" if count > 1 else str(n) for n, count in runs)
+    line = f"#1 splits the layers by their cost: its stages have {stages}."
+    if recipe.model.mtp_layers:
+        place = "last but one" if recipe.layout.mtp_before_loss else "last"
+        line += f" The {place} also has the prediction layers."
+    return [line]
