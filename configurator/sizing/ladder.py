@@ -14,7 +14,7 @@ from configurator.errors import InputError
 from configurator.recipes.family import Family, Preset
 from configurator.recipes.schema import MAX_LAYERS, Model
 from configurator.sizing.counts import non_embedding_parameters
-from configurator.sizing.overrides import check_fields
+from configurator.sizing.overrides import check_fields, shared_ffn_beside
 from configurator.sizing.round_numbers import round_multiples
 from configurator.sizing.shape import (
     MAX_HIDDEN,
@@ -23,7 +23,7 @@ from configurator.sizing.shape import (
     band_lr,
     band_of_width,
     require_size,
-    settle_depth,
+    require_sizes,
     size_error,
     size_label,
 )
@@ -48,6 +48,7 @@ def ladder_model(family: Family, billions: float | None, fixed: Mapping[str, Any
 
     Without a size, `fixed` gives width and depth. The training settings are those of the bands.
     """
+    require_sizes(family)
     check_fields("model", fixed, Model)
     template = family.preset(family.template)
     ladder = _Ladder(family, template.model, fixed)
@@ -117,12 +118,15 @@ class _Ladder(NamedTuple):
     def _adjusted(self, neighbours: list[Model], billions: float) -> Iterator[Model]:
         """Yield models nearer to the size, best first. Only fixed fields lead off the ladder."""
         if not self.fixed.keys() & {"ffn", "expert_ffn"}:
-            yield from _with_other_ffns(neighbours[0], neighbours[-1], billions)
+            yield from _with_other_ffns(neighbours[0], neighbours[-1], billions, self.fixed)
         yield neighbours[0]
         if not self.fixed.keys() & SHAPE_FIELDS:
             return
         if "layers" not in self.fixed:
-            yield from (settle_depth(x, billions, non_embedding_parameters) for x in neighbours)
+            block = FamilyBlock(self.template, self.fixed)
+            yield from (
+                block.settle_depth(x, billions, non_embedding_parameters) for x in neighbours
+            )
         elif "hidden" not in self.fixed:
             low, high = sorted((neighbours[0].hidden, neighbours[-1].hidden))
             widths = range(low, high + 1, self.width_unit)
@@ -157,14 +161,19 @@ def _kv_heads(heads: int, template: Model) -> int:
     return max((n for n in range(1, most + 1) if common % n == 0), default=1)
 
 
-def _with_other_ffns(model: Model, other_rung: Model, billions: float) -> Iterator[Model]:
+def _with_other_ffns(
+    model: Model, other_rung: Model, billions: float, fixed: Mapping[str, Any]
+) -> Iterator[Model]:
     """Yield the model with the FFN that comes nearest to the size, in ever finer multiples.
 
     They stop half way to the other rung, so that a larger size gives no smaller a model.
     """
 
     def with_ffn(width: int) -> Model:
-        return replace(model, expert_ffn=width) if model.expert_ffn else replace(model, ffn=width)
+        if not model.expert_ffn:
+            return replace(model, ffn=width)
+        shared = fixed.get("shared_expert_ffn", shared_ffn_beside(model, width))
+        return replace(model, expert_ffn=width, shared_expert_ffn=shared)
 
     usual, count = model.active_ffn, non_embedding_parameters(model)
     per_column = non_embedding_parameters(with_ffn(usual + 1)) - count

@@ -34,7 +34,7 @@ def select_model(
         if billions is not None:
             require_size(model, billions, COUNTS[sizing])
         return Sized(Preset(model, base.training))
-    if billions is None and not {"layers", "hidden"} <= fixed.keys():
+    if billions is None and (base.why_no_size or not {"layers", "hidden"} <= fixed.keys()):
         model, training = base.preset(base.template)
         note = f"No size was given, so this is {model.name}."
         return Sized(Preset(with_overrides(model, fixed), training), (note,))

@@ -1,5 +1,7 @@
 """From a size to a shape: width from NeMo's bands, depth from the exact count."""
 
+import bisect
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +13,12 @@ from configurator.recipes.catalog import family_named
 from configurator.recipes.family import Family, Preset
 from configurator.recipes.schema import MAX_LAYERS, Model
 from configurator.sizing.counts import active_parameters, parameters
-from configurator.sizing.overrides import check_fields, with_overrides
+from configurator.sizing.overrides import (
+    FFN_PLACEMENT,
+    check_fields,
+    shared_ffn_beside,
+    with_overrides,
+)
 
 SIZE_TOLERANCE = 0.05
 MIN_BLOCKS = 6  # with fewer, a model is mostly its embeddings
@@ -82,6 +89,7 @@ def sized_model(
     """Derive a model of the family with about that many parameters, keeping `fixed` fields."""
     if isinstance(billions, bool) or not (isinstance(billions, int | float) and billions > 0):
         raise InputError(f"size={billions!r} must be a number of billions above 0.")
+    require_sizes(family)
     check_fields("model", fixed, Model)
     template = template or family.preset(family.template)
     fixed = {"name": _derived_name(family, billions), **fixed}
@@ -94,7 +102,7 @@ def sized_model(
     elif "layers" in fixed:
         model = _settle_width(family, block, billions)
     elif "hidden" in fixed:
-        model = settle_depth(block.at(band_of_width(family, fixed["hidden"])), billions)
+        model = block.settle_depth(block.at(band_of_width(family, fixed["hidden"])), billions)
     else:
         model = _widest_with_enough_layers(family, band, block, billions)
         if model.hidden != band.hidden:
@@ -109,6 +117,15 @@ def sized_model(
             "model.hidden or model.layers."
         )
     return Sized(Preset(model, replace(template.training, lr=band.lr)), notes)
+
+
+def require_sizes(family: Family) -> None:
+    """Refuse to derive a shape for a family that has no rule for it."""
+    if family.why_no_size:
+        raise InputError(
+            f"model={family.name} takes no size, nor days to choose one: {family.why_no_size}. "
+            f"Name a preset, and change fields such as model.layers: {', '.join(family.rows)}."
+        )
 
 
 def require_size(model: Model, billions: float, count: Count = parameters) -> None:
@@ -146,8 +163,15 @@ class FamilyBlock(NamedTuple):
                 head_dim = head_dim or band.head_dim or hidden // band.heads
 
         def scaled(width: int) -> int:
-            return max(64, round(width * hidden / template.hidden / 64) * 64)
+            return _aligned(width * hidden / template.hidden)
 
+        if latent := template.latent_attention:
+            # The proportions of DeepSeek-V2-Lite and GLM-4.7-Flash, up to the template's ranks.
+            q_rank = latent.q_rank and min(latent.q_rank, _aligned(hidden * 3 / 8))
+            kv_rank = min(latent.kv_rank, _aligned(hidden / 4))
+            latent = replace(latent, q_rank=q_rank, kv_rank=kv_rank)
+            head_dim = head_dim or template.head_dim
+        expert_ffn = template.expert_ffn and scaled(template.expert_ffn)
         kv_heads = heads
         if template.kv_heads != template.heads:
             kv_heads = math.gcd(heads, template.kv_heads)
@@ -160,11 +184,49 @@ class FamilyBlock(NamedTuple):
             kv_heads=kv_heads,
             head_dim=head_dim or band.head_dim or _head_size(hidden, heads, template),
             ffn=band.ffn or scaled(template.ffn),
-            expert_ffn=template.expert_ffn and scaled(template.expert_ffn),
+            expert_ffn=expert_ffn,
+            shared_expert_ffn=shared_ffn_beside(template, expert_ffn or 0),
+            latent_attention=latent,
             # The "small init" of Nguyen and Salazar (2019); a fixed deviation diverges when wide.
             init_std=min(0.02, round(math.sqrt(2 / (5 * hidden)), 4)),
         )
-        return with_overrides(scaled_model, fixed)
+        return with_overrides(scaled_model, {**self._depth(fixed.get("layers")), **fixed})
+
+    def _depth(self, layers: int | None) -> dict[str, int]:
+        """Return the fields for a depth. Dense first layers keep their share, and at least one."""
+        template, fixed = self.template, self.fixed
+        if layers is None:
+            return {}
+        if fixed.keys() & FFN_PLACEMENT or not (
+            template.dense_layers and fixed.get("experts", True)
+        ):
+            return {"layers": layers}
+        share = round(template.dense_layers * layers / template.layers)
+        return {"layers": layers, "dense_layers": min(max(share, 1), layers - 1)}
+
+    def settle_depth(self, model: Model, billions: float, count: Count = parameters) -> Model:
+        """Return the model at the depth within tolerance that has most divisors, or the nearest."""
+
+        def at_depth(layers: int) -> Model:
+            return with_overrides(model, self._depth(layers))
+
+        @functools.cache
+        def excess(layers: int) -> float:
+            return count(at_depth(layers)) / (billions * 1e9) - 1
+
+        depths = range(min(self.fixed.get("dense_layers", 0) + 1, MAX_LAYERS), MAX_LAYERS + 1)
+        low = bisect.bisect_left(depths, -SIZE_TOLERANCE, key=excess)
+        high = bisect.bisect_right(depths, SIZE_TOLERANCE, key=excess)
+        if close := depths[low:high]:
+            most = max(map(_divisor_count, close))
+            best = [layers for layers in close if _divisor_count(layers) == most]
+        else:
+            best = list(depths[max(low - 1, 0) : low + 1])
+        return at_depth(min(best, key=lambda layers: abs(excess(layers))))
+
+
+def _aligned(width: float) -> int:
+    return max(64, round(width / 64) * 64)
 
 
 def _head_size(hidden: int, heads: int, template: Model) -> int:
@@ -184,7 +246,7 @@ def _band_for(family: Family, block: FamilyBlock, billions: float) -> Band:
     for band in family.bands:
         active = billions
         if has_experts and math.isfinite(billions):
-            model = settle_depth(plain.at(band), billions)
+            model = plain.settle_depth(plain.at(band), billions)
             active *= active_parameters(model) / parameters(model)
         if band.holds(active):
             return band
@@ -204,31 +266,13 @@ def band_of_width(family: Family, hidden: int) -> Band:
         return near
     sizes = (128, 64) if hidden >= 2048 and not near.head_dim else (64,)
     head_dim = next((size for size in (*sizes, 32, 16, 8) if hidden % size == 0), hidden)
-    ffn = near.ffn and max(64, round(near.ffn * hidden / near.hidden / 64) * 64)
+    ffn = near.ffn and _aligned(near.ffn * hidden / near.hidden)
     return near._replace(hidden=hidden, heads=hidden // head_dim, ffn=ffn)
 
 
-def _at_depth(model: Model, layers: int) -> Model:
-    return with_overrides(model, {"layers": layers})
-
-
+@functools.cache
 def _divisor_count(number: int) -> int:
     return sum(number % divisor == 0 for divisor in range(1, number + 1))
-
-
-def settle_depth(model: Model, billions: float, count: Count = parameters) -> Model:
-    """Of the depths within tolerance, the one with the most divisors; else the nearest."""
-    current = count(model)
-    per_layer = count(_at_depth(model, model.layers + 1)) - current
-
-    def error(layers: int) -> float:
-        return abs((current + (layers - model.layers) * per_layer) / (billions * 1e9) - 1)
-
-    depths = range(1, MAX_LAYERS + 1)
-    close = [layers for layers in depths if error(layers) <= SIZE_TOLERANCE]
-    if not close:
-        return _at_depth(model, min(depths, key=error))
-    return _at_depth(model, min(close, key=lambda layers: (-_divisor_count(layers), error(layers))))
 
 
 def _settle_width(family: Family, block: FamilyBlock, billions: float) -> Model:
@@ -262,7 +306,7 @@ def _widest_with_enough_layers(
     family: Family, band: Band, block: FamilyBlock, billions: float
 ) -> Model:
     for narrower in _narrower_bands(family, band):
-        model = settle_depth(block.at(narrower), billions)
+        model = block.settle_depth(block.at(narrower), billions)
         if model.layers + model.decoder_layers >= MIN_BLOCKS:
             break
     return model
