@@ -1,25 +1,29 @@
 """The engine that runs Megatron-Bridge's recipe runner."""
 
+from dataclasses import replace
+from importlib import resources
+
+from configurator.engines.bridge_bases import BASE_RULES, VANILLA, base_obstacles, base_of
 from configurator.engines.bridge_overrides import overrides
 from configurator.engines.bridge_settings import attention_environment, planned_settings, settings
 from configurator.engines.command import MEGATRON_METRICS, Command, Engine, Folder, Support, Under
 from configurator.engines.environment import ENVIRONMENT_RULES, environment
 from configurator.engines.megatron_data import data_warnings
+from configurator.engines.megatron_models import model_notes, on_release
 from configurator.engines.megatron_saving import SAVE_RULE
 from configurator.engines.shipped_fixes import FIXES_FOLDER, fixes_files
 from configurator.errors import shown
 from configurator.layouts.rules import RULES
+from configurator.megatron.architecture_support import model_at_length, stock_obstacles
 from configurator.megatron.flags import estimate_follows
-from configurator.megatron.releases import OLDEST
+from configurator.megatron.releases import NEWEST, OLDEST
 from configurator.megatron.support import core_obstacles, core_substitutions, exact_release_hints
-from configurator.recipes.schema import Recipe
+from configurator.recipes.schema import Model, Recipe
 
 CHECKOUT = "BRIDGE_PATH"
 COMMIT = "067f987df03b8355b03192d88d70f1709fedf51a"  # 0.7.0, whose runner is checked too
 RUNNER = "scripts/training/run_recipe.py"
-# A bare GPTModelProvider, which overrides can make into any decoder that megatron-core can build.
-# The recipes that are named after a model fetch its shape from the hub, often behind a licence.
-BASE_RECIPE = "vanilla_gpt_pretrain_1gpu_h100_bf16_config"
+RECIPES_MODULE = "bridge_recipes"  # carried by the jobs whose base is not one of Bridge's recipes
 MOCK_DATASET, INDEXED_DATASET = "mock", "megatron-indexed"
 # The runner's other options are short for overrides, and lose to ours without a word.
 SWITCHES = ("--dry-run", "--deterministic", "--dump-env")
@@ -29,9 +33,15 @@ _NO_CHECKOUT = (
 )
 
 
+def _recipes_files() -> dict[str, str]:
+    name = f"{RECIPES_MODULE}.py"
+    return {f"{FIXES_FOLDER}/{name}": (resources.files(__package__) / name).read_text("utf-8")}
+
+
 def command(recipe: Recipe) -> Command:
+    base = base_of(recipe.model)
     dataset = INDEXED_DATASET if recipe.training.data else MOCK_DATASET
-    selection = ["--recipe", BASE_RECIPE, "--mode", "pretrain", "--dataset", dataset]
+    selection = ["--recipe", base.recipe, "--mode", "pretrain", "--dataset", dataset]
     checkout = Folder(recipe.launch.megatron_path or "Megatron-Bridge", _NO_CHECKOUT)
     return Command(
         entry_point=recipe.launch.entrypoint or Under(CHECKOUT, RUNNER),
@@ -39,7 +49,8 @@ def command(recipe: Recipe) -> Command:
         env=attention_environment(recipe) | environment(recipe),
         processes_per_node=recipe.cluster.ranks_per_node,
         folders={} if recipe.launch.entrypoint else {CHECKOUT: checkout},
-        files=fixes_files(),
+        files=fixes_files() | ({} if base is VANILLA else _recipes_files()),
+        module=None if base is VANILLA else RECIPES_MODULE,
         python_path=(FIXES_FOLDER,),
         log_metrics=MEGATRON_METRICS,
     )
@@ -64,6 +75,15 @@ def refusals(recipe: Recipe) -> list[str]:
     return reasons
 
 
+def _left_to_core(recipe: Recipe) -> Recipe:
+    """Return the recipe without what the model's base adds to megatron-core's settings."""
+    model = model_at_length(recipe)
+    plain = {name: getattr(Model, name) for name in base_of(model).adds}
+    if model.indexer:
+        plain["indexer"] = replace(model.indexer, pattern=None)
+    return replace(recipe, model=replace(model, **plain))
+
+
 def _obstacles(recipe: Recipe) -> list[str]:
     model, training = recipe.model, recipe.training
     if model.architecture != "decoder":
@@ -71,7 +91,8 @@ def _obstacles(recipe: Recipe) -> list[str]:
             "Megatron-Bridge has recipes for decoder-only models, but none for an "
             f"{model.architecture.replace('_', '-')}; use engine=megatron-core or megatron-lm"
         ]
-    obstacles = core_obstacles(model)
+    rest = _left_to_core(recipe)
+    obstacles = [*core_obstacles(rest.model), *stock_obstacles(rest), *base_obstacles(recipe)]
     if model.position == "learned" and model.max_positions != training.seq:
         obstacles.append(
             f"Megatron-Bridge learns exactly seq={training.seq} positions, not "
@@ -104,18 +125,24 @@ def support(recipe: Recipe) -> Support:
     if obstacles := _obstacles(recipe):
         return Support((), tuple(obstacles), ())
     substitutions = core_substitutions(recipe)
-    if recipe.model.scaled_embeddings:
+    if _left_to_core(recipe).model.scaled_embeddings:
         substitutions.append("embeddings that are not scaled by sqrt(hidden)")
     warnings = [*data_warnings(recipe), *_clashes(recipe), *exact_release_hints(recipe)]
+    warnings += base_of(recipe.model).warnings
     if recipe.launch.megatron != OLDEST:
         warnings.append("Megatron-Bridge runs on its own megatron-core, of 0.20 or later.")
     return Support(tuple(substitutions), (), tuple(warnings))
 
 
+def _plan_notes(recipe: Recipe) -> list[str]:
+    return model_notes(on_release(recipe, NEWEST))  # the recipe's release limits no layout here
+
+
 ENGINE = Engine(
-    rules=(*RULES, *ENVIRONMENT_RULES, SAVE_RULE),
+    rules=(*RULES, *BASE_RULES, *ENVIRONMENT_RULES, SAVE_RULE),
     support=support,
     command=command,
     refusals=refusals,
+    plan_notes=_plan_notes,
     suits_release=lambda r: not exact_release_hints(r),  # its own is late enough for any of them
 )

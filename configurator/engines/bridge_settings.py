@@ -7,6 +7,7 @@ of Megatron-LM's parser. So beside the table's settings, some are undone or turn
 from collections.abc import Iterable
 from typing import Any
 
+from configurator.engines.bridge_bases import base_of
 from configurator.engines.bridge_overrides import NULL, Imported, Settings, path_from_launch
 from configurator.engines.command import Under
 from configurator.engines.megatron_data import checkpoint_folder
@@ -53,6 +54,7 @@ def planned_settings(recipe: Recipe) -> Settings:
         "mixed_precision": NULL,
         "ddp.check_for_nan_in_grad": checks_for_nan,
         "rerun_state_machine.check_for_nan_in_loss": checks_for_nan,
+        **base_of(recipe.model).settings(recipe),
     }
 
 
