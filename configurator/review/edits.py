@@ -1,17 +1,22 @@
 """A change of layout as a change of a script's own flags."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 from configurator.engines.environment import CONNECTIONS
 from configurator.errors import InputError
-from configurator.layouts.splits import ChunkLayers
+from configurator.layouts.splits import ChunkLayers, even_split, is_even
 from configurator.megatron.flags import spelled
-from configurator.megatron.pairs import layout_string, recompute_config, zero_config
+from configurator.megatron.layer_patterns import layout_string
+from configurator.megatron.pairs import recompute_config, zero_config
 from configurator.megatron.releases import OLDEST
 from configurator.megatron.setting import Config
 from configurator.megatron.settings import SETTINGS
+from configurator.recipes.limits import MAX_LAYERS
+from configurator.review.flag_rules import counts_of
 from configurator.review.flags import Edits, Values
+from configurator.review.hybrids import MTP_LAYERS, pattern_flag
 from configurator.review.layout import (
     AXIS_FLAGS,
     CHUNKS_A_RANK,
@@ -30,16 +35,49 @@ def _as_edits(config: Config) -> Edits:
     return {flag: () if x is True else (str(x),) if x else None for flag, x in flags.items()}
 
 
-def _split(given: Mapping[str, Values], chunks: ChunkLayers | None) -> Edits:
+def _split(given: Mapping[str, Values], chunks: ChunkLayers | None, mtp_before_loss: bool) -> Edits:
     edits: dict[str, Values | None] = dict.fromkeys(SPLIT_FLAGS)
     sizes = {size for rank in chunks or () for size in rank}
     if chunks and len(sizes) > 1:
-        edits[LAYOUT_STRING] = (layout_string(chunks),)
+        mtp_layers = min(sum(counts_of(given, MTP_LAYERS)), MAX_LAYERS)
+        edits[LAYOUT_STRING] = (layout_string(chunks, mtp_layers, mtp_before_loss),)
     elif chunks and len(chunks[0]) > 1 and LAYERS_A_CHUNK in given:
         edits[LAYERS_A_CHUNK] = (str(sizes.pop()),)
     elif chunks and len(chunks[0]) > 1:
         edits[CHUNKS_A_RANK] = (str(len(chunks[0])),)
     return edits
+
+
+def _pipeline(given: Mapping[str, Values], changes: Mapping[str, Any]) -> Edits:
+    edits: dict[str, Values | None] = {}
+    if "chunk_layers" in changes or changes.get("pp") == 1:
+        edits |= _split(given, changes.get("chunk_layers"), changes.get("mtp_before_loss", False))
+    elif "pp" in changes and given.get(AXIS_FLAGS["pp"]) != (str(changes["pp"]),):
+        edits |= dict.fromkeys((LAYOUT_STRING, *UNEVEN))
+    if "vpp" in changes and "chunk_layers" not in changes:
+        vpp = (str(changes["vpp"]),) if changes["vpp"] > 1 else None
+        edits |= {LAYERS_A_CHUNK: None, LAYOUT_STRING: None, CHUNKS_A_RANK: vpp}
+    return edits
+
+
+def _hybrid_pipeline(
+    given: Mapping[str, Values], changes: Mapping[str, Any], flag: str, pattern: str
+) -> Edits:
+    """Move the | of a hybrid's pattern. It needs none for an even split without virtual stages."""
+    main, slash, predictions = pattern.partition("/")
+    letters, old_pp = main.replace("|", ""), sum(counts_of(given, AXIS_FLAGS["pp"])) or 1
+    old = old_pp, max((main.count("|") + 1) // old_pp, 1)
+    pp = changes.get("pp", old_pp)
+    vpp = changes.get("vpp", old[1] if pp == old_pp else 1)
+    if "chunk_layers" not in changes and (pp, vpp) == old:
+        return {}
+    chunks = changes.get("chunk_layers") or even_split(len(letters), pp, vpp)
+    if chunks is None and vpp > 1:
+        raise InputError(f"pp={pp} x vpp={vpp} must divide the {len(letters)} layers of {flag}.")
+    if chunks and (len(chunks[0]) > 1 or not is_even(chunks)):
+        ends = list(itertools.accumulate(itertools.chain(*zip(*chunks, strict=True)), initial=0))
+        letters = "|".join(letters[start:end] for start, end in itertools.pairwise(ends))
+    return {**dict.fromkeys(SPLIT_FLAGS), flag: (letters + slash + predictions,)}
 
 
 def _zero(given: Mapping[str, Values], zero: int) -> Edits:
@@ -61,14 +99,12 @@ def layout_edits(given: Mapping[str, Values], changes: Mapping[str, Any]) -> Edi
     """`changes` has fields of a `Layout`. Flags that cannot stay beside them go too."""
     if changes.get("offload", "none") != "none":
         raise InputError(f"offload={changes['offload']} is not for a Megatron-LM script.")
-    edits: dict[str, Values | None] = {}
-    if "chunk_layers" in changes or changes.get("pp") == 1:
-        edits |= _split(given, changes.get("chunk_layers"))
-    elif "pp" in changes and given.get(AXIS_FLAGS["pp"]) != (str(changes["pp"]),):
-        edits |= dict.fromkeys((LAYOUT_STRING, *UNEVEN))
-    if "vpp" in changes and "chunk_layers" not in changes:
-        vpp = (str(changes["vpp"]),) if changes["vpp"] > 1 else None
-        edits |= {LAYERS_A_CHUNK: None, LAYOUT_STRING: None, CHUNKS_A_RANK: vpp}
+    of_pattern = pattern_flag(given) or ""
+    pattern = next(iter(given.get(of_pattern, ())), None)
+    if isinstance(pattern, str):
+        edits = dict(_hybrid_pipeline(given, changes, of_pattern, pattern))
+    else:
+        edits = dict(_pipeline(given, changes))
     edits |= {flag: (str(changes[axis]),) for axis, flag in AXIS_FLAGS.items() if axis in changes}
     if "sequence_parallel" in changes:
         edits["--sequence-parallel"] = () if changes["sequence_parallel"] else None

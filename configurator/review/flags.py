@@ -296,6 +296,10 @@ class Flags:
         if not holds:
             self.problems.append(Problem(text, fix))
 
+    def broken(self, text: str) -> BrokenJob:
+        """Return the error for a problem that leaves no job, with all that were found before."""
+        return BrokenJob([*self.problems, Problem(text)])
+
 
 def short_key(key: str) -> str:
     return re.sub(r"^(training|layout|cluster)\.(?=\w+$)", "", key.removesuffix(".folder"))

@@ -16,11 +16,11 @@ from configurator.layouts.software import Software
 from configurator.megatron.releases import ENTRY_SCRIPTS, at_least
 from configurator.recipes.kernels import kernels_of
 from configurator.recipes.schema import Cluster, Launch, Model, Recipe, Training
-from configurator.review import megatron_bugs, passthrough
+from configurator.review import hybrids, megatron_bugs, passthrough
+from configurator.review.architecture_rules import check_architecture
 from configurator.review.edits import layout_edits
 from configurator.review.flag_rules import GROUP_SIZE, SCHEDULE, scheduled_batches
 from configurator.review.flags import (
-    BrokenJob,
     Edits,
     Flags,
     Problem,
@@ -35,13 +35,13 @@ from configurator.review.logged_flags import logged_flags
 from configurator.review.model import architecture_of, model_values
 from configurator.review.script_release import assumed_release, moved_script
 from configurator.review.start_rules import check_start, software_of
-from configurator.review.training import training_values
+from configurator.review.training import auxiliary_objectives, training_values
 from configurator.review.unmodelled import refuse_unmodelled
 from configurator.secrets import may_hold_secret
 from configurator.shell.launch_line import Launched, Unresolved, text_of
 
 _FAMILIES = {"decoder": "gpt3", "encoder": "bert", "encoder_decoder": "t5"}
-_STOCK_SCRIPTS = tuple(ENTRY_SCRIPTS.values())
+_STOCK_SCRIPTS = (*ENTRY_SCRIPTS.values(), *hybrids.STOCK_SCRIPTS)
 _FLAGS_OF_KEYS = {**AXIS_FLAGS, "gbs": "--global-batch-size", "seq": "--seq-length"}
 MAX_LINES_SHOWN = 30
 
@@ -170,7 +170,8 @@ def _script_name(launched: Launched) -> str:
 def _telling_name(script: Script) -> str:
     """Return the entry script's name, as a sign of what is trained, or a stored recipe's."""
     if script.stored and script.stored.launch.entrypoint:
-        return ENTRY_SCRIPTS[script.stored.model.architecture]
+        model = script.stored.model
+        return "hybrid" if model.hybrid_pattern else ENTRY_SCRIPTS[model.architecture]
     return _script_name(script.launched)
 
 
@@ -197,11 +198,12 @@ def _launch(flags: Flags, launched: Launched, env: Mapping[str, str]) -> Launch:
 
 def _recipe(flags: Flags, script: Script, env: Mapping[str, str]) -> tuple[Recipe, str | None]:
     architecture = architecture_of(flags, _telling_name(script))
-    model = model_values(flags, architecture, degree(flags, "tp") or 1)
-    layout, no_split = read_layout(
-        flags, model["layers"], script.cluster.gpus, model["experts"] > 0
-    )
+    hybrid = hybrids.read_hybrid(flags, _telling_name(script))
+    model = model_values(flags, architecture, degree(flags, "tp") or 1, hybrid)
+    stages = hybrid.chunks if hybrid else ()
+    layout, no_split = read_layout(flags, model, stages, script.cluster.gpus)
     training = training_values(flags, architecture, layout.mbs * layout.dp, is_ours=script.is_ours)
+    training |= auxiliary_objectives(flags, model)
     if flags.unknown:
         raise unknown_values(flags.unknown)
     longest = max(training["seq"], training.get("decoder_seq", 0))
@@ -215,7 +217,7 @@ def _recipe(flags: Flags, script: Script, env: Mapping[str, str]) -> tuple[Recip
         model["max_positions"] = longest
     if model.get("top_k", 0) > model.get("experts", 0):
         text = f"--moe-router-topk {model['top_k']} is above --num-experts {model['experts']}"
-        raise BrokenJob([*flags.problems, Problem(text)])
+        raise flags.broken(text)
     model |= {"name": script.name, "family": _FAMILIES[architecture]}
     recipe = Recipe(
         model=_built(Model, merged(model, script.keys.get("model", {})), "model"),
@@ -273,6 +275,7 @@ def import_job(script: Script, edits: Edits | None = None) -> Imported:
     flags, env = _flags_of(script, edits or {})
     recipe, no_split = _recipe(flags, script, env)
     check_start(flags, recipe, env)
+    check_architecture(flags, recipe)
     if not script.is_ours:
         megatron_bugs.check_t5_recompute(flags, recipe)
     software, ours = software_of(flags, recipe), passthrough.emitted_flags(recipe)

@@ -1,17 +1,20 @@
 """The layout that Megatron's flags ask for, with its rules for splitting a pipeline."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from configurator.errors import shown
 from configurator.fields import checked_as
 from configurator.layouts.rules import data_parallel
-from configurator.layouts.splits import ChunkLayers
-from configurator.megatron import pairs
+from configurator.layouts.splits import ChunkLayers, Split
+from configurator.megatron import layer_patterns, pairs
 from configurator.megatron.settings import LAYOUT
 from configurator.recipes.limits import Degree
 from configurator.recipes.schema import MAX_LAYERS, Layout
 from configurator.review.flags import Flags
+from configurator.review.hybrids import MTP_LAYERS, pattern_flag
 from configurator.review.settings import read_config
 
 _FLAG_OF_KEY = {setting.source: str(setting.flag_name) for setting in LAYOUT}
@@ -33,15 +36,28 @@ def degree(flags: Flags, axis: str) -> int | None:
     return number and int(checked_as(AXIS_FLAGS[axis], number, Degree))
 
 
-def _from_string(text: str, layers: int, pp: int) -> ChunkLayers:
-    chunks = pairs.chunks_in(text)
-    if chunks is None:
-        raise _NoSplit(f"{LAYOUT_STRING} {shown(text)} must be E, then t and |, then L")
+def _by_rank(chunks: Sequence[int], flag: str | None, layers: int, pp: int) -> ChunkLayers:
     if len(chunks) % pp:
-        raise _NoSplit(f"pp={pp} must divide the {len(chunks)} stages of {LAYOUT_STRING}")
+        raise _NoSplit(f"pp={pp} must divide the {len(chunks)} stages of {flag}")
     if sum(chunks) != layers:
-        raise _NoSplit(f"{LAYOUT_STRING} has {sum(chunks)} layers, and the model has {layers}")
+        raise _NoSplit(f"{flag} has {sum(chunks)} layers, and the model has {layers}")
     return tuple(tuple(chunks[rank::pp]) for rank in range(pp))
+
+
+def _from_string(flags: Flags, text: str, layers: int, mtp_layers: int, pp: int) -> Split:
+    chunks = layer_patterns.chunks_in(text)
+    if chunks is None:
+        raise _NoSplit(
+            f"{LAYOUT_STRING} {shown(text)} must be E, then t and |, then any m in one stage, "
+            "then L"
+        )
+    by_rank = _by_rank(chunks, LAYOUT_STRING, layers, pp)
+    listed, before_loss = layer_patterns.mtp_in(text)
+    if listed != mtp_layers and "model.mtp_layers" not in flags.keys:
+        raise _NoSplit(f"{LAYOUT_STRING} has {listed} m, and {MTP_LAYERS} is {mtp_layers}")
+    if before_loss and pp == 1:
+        raise _NoSplit(f"{LAYOUT_STRING} must have m in the last virtual stage of a rank")
+    return Split(by_rank, before_loss and mtp_layers > 0)
 
 
 def _uneven_stages(first: int | None, last: int | None, layers: int, pp: int) -> list[int]:
@@ -56,16 +72,14 @@ def _uneven_stages(first: int | None, last: int | None, layers: int, pp: int) ->
     return [n for n in (first, *[left // max(middle, 1)] * middle, last) if n]
 
 
-def _chunks(flags: Flags, layers: int, pp: int) -> ChunkLayers:
+def _from_counts(flags: Flags, layers: int, pp: int) -> ChunkLayers:
     vpp, chunk = flags.count(CHUNKS_A_RANK), flags.count(LAYERS_A_CHUNK)
-    text, (first, last) = flags.value(LAYOUT_STRING), map(flags.count, UNEVEN)
+    first, last = map(flags.count, UNEVEN)
     embedding, loss = map(flags.switch, AS_LAYERS)
     given = [flag for flag in SPLIT_FLAGS if flag in flags]
     is_uneven = bool(first or last)
-    if (vpp and chunk) or (text and len(given) > 1) or (is_uneven and (chunk or embedding or loss)):
+    if (vpp and chunk) or (is_uneven and (chunk or embedding or loss)):
         raise _NoSplit(f"{' and '.join(given)} cannot go together")
-    if text:
-        return _from_string(text, layers, pp)
     if pp > layers + 2:
         raise _NoSplit("")  # the rule on the pipeline's depth says it
     slots = layers + embedding + loss
@@ -82,6 +96,22 @@ def _chunks(flags: Flags, layers: int, pp: int) -> ChunkLayers:
     chunks[0][0] -= embedding
     chunks[-1][-1] -= loss
     return tuple(map(tuple, chunks))
+
+
+def _split(flags: Flags, model: Mapping[str, Any], stages: Sequence[int], pp: int) -> Split:
+    flags.taken.update(SPLIT_FLAGS)
+    layers, given = min(model["layers"], MAX_LAYERS), [x for x in SPLIT_FLAGS if x in flags]
+    # Megatron-LM 0.16 takes some of these with a hybrid, and then builds other layers than asked.
+    if stages and (others := [x for x in given if len(stages) > 1 or x not in UNEVEN]):
+        where = " that has | in its pattern" if others[0] in UNEVEN else ""
+        raise _NoSplit(f"a hybrid{where} cannot go with {' and '.join(others)}")
+    if len(stages) > 1:
+        return Split(_by_rank(stages, pattern_flag(flags.given), layers, pp))
+    if not (text := flags.value(LAYOUT_STRING)):
+        return Split(_from_counts(flags, layers, pp))
+    if len(given) > 1:
+        raise _NoSplit(f"{' and '.join(given)} cannot go together")
+    return _from_string(flags, text, layers, model["mtp_layers"], pp)
 
 
 def _zero(flags: Flags) -> int:
@@ -127,14 +157,19 @@ def gpus_of_one_replica(layout: Layout) -> int:
     return layout.pp * math.lcm(layout.tp * layout.cp, layout.ep * layout.etp)
 
 
-def read_layout(flags: Flags, layers: int, gpus: int, experts: bool) -> tuple[Layout, str | None]:
-    """Return the layout, and why the layers cannot be split as asked if `chunk_layers` is None."""
+def read_layout(
+    flags: Flags, model: Mapping[str, Any], hybrid_stages: Sequence[int], gpus: int
+) -> tuple[Layout, str | None]:
+    """Return the layout, and why the layers cannot be split as asked if `chunk_layers` is None.
+
+    `hybrid_stages` has the layers between each two | of a hybrid, and is empty for other models.
+    """
     tp, pp, cp, ep = (degree(flags, axis) or 1 for axis in ("tp", "pp", "cp", "ep"))
     etp, mbs = degree(flags, "etp"), flags.required(AXIS_FLAGS["mbs"], "layout.mbs")
     chunks: ChunkLayers = ()
-    no_split = None
+    no_split, mtp_before_loss = None, False
     try:
-        chunks = _chunks(flags, min(layers, MAX_LAYERS), pp)
+        chunks, mtp_before_loss = _split(flags, model, hybrid_stages, pp)
     except _NoSplit as error:
         no_split = str(error)
     recompute, recompute_layers = _recompute(flags, chunks)
@@ -144,12 +179,13 @@ def read_layout(flags: Flags, layers: int, gpus: int, experts: bool) -> tuple[La
         vpp=len(chunks[0]) if chunks else 1,
         cp=cp,
         ep=ep,
-        etp=(etp or tp) if experts else 1,
+        etp=(etp or tp) if model["experts"] else 1,
         mbs=mbs,
         zero=_zero(flags),
         sequence_parallel=flags.switch("--sequence-parallel") and tp > 1,  # as Megatron has it
         recompute=recompute,
         recompute_layers=recompute_layers,
         chunk_layers=chunks if chunks and pp > 1 else None,
+        mtp_before_loss=mtp_before_loss,
     )
     return replace(layout, dp=data_parallel(gpus, layout)), no_split

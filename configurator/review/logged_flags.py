@@ -6,6 +6,8 @@ from typing import Any
 from configurator.megatron.known_flags import Known, dest_of, known_flags
 from configurator.megatron.releases import OLDEST
 from configurator.review.flags import Values
+from configurator.review.hybrids import OLD_PATTERN, PATTERN
+from configurator.review.layer_lists import LIST_FLAGS
 
 # Megatron prints its arguments after it has derived these from others.
 _DERIVED = (
@@ -41,7 +43,9 @@ def _values(known: Known, value: Any) -> Values | None:
     if known.takes == "0":
         return () if value is known.stores and str(value) != known.default else None
     words = tuple(map(_text, value if isinstance(value, list | tuple) else [value]))
-    if known.takes == "1" and len(words) > 1:
+    if known.flag in LIST_FLAGS:
+        words = (str(value).replace(" ", ""),)
+    elif known.takes == "1" and len(words) > 1:
         words = (",".join(words) if known.flag == "--window-size" else str(value),)
     spelled = " ".join(words)
     is_default = spelled.removesuffix(".0") == known.default.removesuffix(".0")
@@ -77,6 +81,7 @@ def logged_flags(logged: Mapping[str, Any], release: str) -> dict[str, Values]:
             == logged.get(f"{size}_batch_size")
             for size in ("global", "micro")
         },
+        OLD_PATTERN: PATTERN in given,
         "--train-iters": "--train-samples" in given,
         **dict.fromkeys(
             ("--start-weight-decay", "--end-weight-decay"), "--weight-decay-incr-style" not in given

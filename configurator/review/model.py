@@ -4,11 +4,16 @@ import re
 from typing import Any
 
 from configurator.megatron import pairs
+from configurator.megatron.architecture_settings import HYBRID_PATTERN_SINCE
+from configurator.megatron.layer_patterns import HybridString
 from configurator.megatron.releases import at_least, null_tokenizer_extra_ids
-from configurator.megatron.settings import MODEL, NORMALIZATIONS, SETTINGS
+from configurator.megatron.settings import NORMALIZATIONS
 from configurator.recipes.schema import Model
+from configurator.review.attention import attention_values, position_values
+from configurator.review.experts import expert_values
 from configurator.review.flags import BrokenJob, Flags, Problem
-from configurator.review.settings import read_config, read_section
+from configurator.review.hybrids import hybrid_values
+from configurator.review.settings import read_section
 from configurator.shell.launch_line import text_of
 
 _USUAL_VOCABS = {
@@ -25,13 +30,12 @@ _VOCABS_BY_NAME = {
     r"gpt[-_]?2": 50257,
     r"gpt[-_]?neox|pythia": 50277,
 }
-_POSITION_FIELDS = [x.field for x in MODEL if x.source is None]
 
 
 def architecture_of(flags: Flags, script_name: str) -> str:
     if "model.architecture" in flags.keys:
         return str(flags.keys["model.architecture"])
-    if "gpt" in script_name:
+    if re.search("gpt|mamba|hybrid", script_name):
         return "decoder"
     if "t5" in script_name or "--decoder-seq-length" in flags:
         return "encoder_decoder"
@@ -99,46 +103,26 @@ def _vocabulary(flags: Flags, architecture: str, tp: int) -> dict[str, int]:
     return {"vocab": vocab, "padded_vocab": padded or -(-vocab // multiple) * multiple}
 
 
-def _positions(flags: Flags) -> dict[str, Any]:
-    is_yarn = flags.peek("--position-embedding-type") == "yarn"
-    config = dict(read_config(flags, (x for x in _POSITION_FIELDS if is_yarn or "yarn" not in x)))
-    first = SETTINGS["yarn_rotary_scaling_factor"].since
-    if is_yarn and not at_least(flags.release, first):
-        text = f"Megatron-LM builds --position-embedding-type yarn from {first} on: give megatron="
-        raise BrokenJob([*flags.problems, Problem(text + first)])
-    if flags.switch("--use-rotary-position-embeddings"):
-        config["position_embedding_type"] = "rope"
+def _layers(flags: Flags, hybrid: HybridString | None) -> int:
+    if not (hybrid and at_least(flags.release, HYBRID_PATTERN_SINCE)):
+        return either(flags, "--num-layers", "--encoder-num-layers", "model.layers")
+    flags.taken.add("--num-layers")  # the pattern wins
+    return int(flags.keys.get("model.layers", hybrid.fields["layers"]))
+
+
+def _activation(flags: Flags, model: dict[str, Any]) -> dict[str, Any]:
+    swiglu, geglu, relu2 = map(flags.switch, pairs.ACTIVATION_FLAGS)
     flags.require(
-        not flags.switch("--no-position-embedding") or config["position_embedding_type"] == "rope",
-        "--no-position-embedding needs --position-embedding-type rope",
+        not (swiglu and (geglu or relu2)), "--swiglu excludes --quick-geglu and --squared-relu"
     )
-    return pairs.position_of(config)
-
-
-def _window(flags: Flags) -> dict[str, Any]:
-    size, every = flags.value("--window-size"), flags.value("--window-attn-skip-freq")
-    window = pairs.window_of(size or "")
-    if not window or not re.fullmatch(r"[1-9]\d{0,3}", every or "1"):
-        flags.taken -= {"--window-size", "--window-attn-skip-freq"}  # carried, with a warning
-        return {}
-    return {"sliding_window": window, "full_attention_every": every and int(every)}
-
-
-def _experts(flags: Flags, top_k: int) -> dict[str, Any]:
-    before_top_k = flags.switch("--moe-router-pre-softmax")
-    flags.require(
-        top_k > 1
-        or before_top_k
-        or flags.peek("--moe-router-score-function") != "softmax"
-        or flags.peek("--moe-router-load-balancing-type") == "sinkhorn",
-        "--moe-router-topk 1 needs --moe-router-pre-softmax",
-    )
-    return {
-        "expert_ffn": flags.count("--moe-ffn-hidden-size", "model.expert_ffn"),
-        "shared_expert_ffn": flags.count("--moe-shared-expert-intermediate-size", low=0) or 0,
-        "shared_expert_gate": flags.switch("--moe-shared-expert-gate"),
-        "normalize_top_k": not before_top_k,
-    }
+    values = pairs.activation_of(swiglu, geglu, relu2)
+    is_fused = swiglu and flags.is_on("bias_swiglu_fusion")
+    if is_fused and model["glu_clamp"] and not at_least(flags.release, "0.20"):
+        flags.notes.append(
+            "Before Megatron-LM 0.20, the fused SwiGLU ignores --activation-func-clamp-value."
+        )
+        values["glu_clamp"] = None
+    return values if values["gated"] else {**values, "glu_clamp": None, "glu_offset": 0.0}
 
 
 def _kv_heads(flags: Flags, heads: int) -> int:
@@ -150,20 +134,19 @@ def _kv_heads(flags: Flags, heads: int) -> int:
     )
 
 
-def model_values(flags: Flags, architecture: str, tp: int) -> dict[str, Any]:
+def model_values(
+    flags: Flags, architecture: str, tp: int, hybrid: HybridString | None
+) -> dict[str, Any]:
     """Return the fields of a `Model`. Some are stand-ins while `flags.unknown` is not empty."""
-    layers = either(flags, "--num-layers", "--encoder-num-layers", "model.layers")
+    layers = _layers(flags, hybrid)
     hidden = flags.required("--hidden-size", "model.hidden")
     heads = flags.required("--num-attention-heads", "model.heads")
     positions = flags.required("--max-position-embeddings", "model.max_positions")
     experts = flags.count("--num-experts", "model.experts", low=0) or 0
-    values = {"architecture": architecture, "experts": experts, **_positions(flags)}
+    values = {"architecture": architecture, "experts": experts, **position_values(flags)}
     values = read_section(flags, "model", Model, values) | values
     head_dim, kv_heads = values["head_dim"], _kv_heads(flags, heads)
-    swiglu, geglu, relu2 = map(flags.switch, pairs.ACTIVATION_FLAGS)
-    flags.require(
-        not (swiglu and (geglu or relu2)), "--swiglu excludes --quick-geglu and --squared-relu"
-    )
+    swiglu, is_latent = "--swiglu" in flags, bool(values["latent_attention"])
     norms = {name: ours for ours, name in NORMALIZATIONS.items()}
     two_stacks = architecture == "encoder_decoder"
     # What follows from several flags, and the defaults that Megatron works out after parsing.
@@ -172,11 +155,11 @@ def model_values(flags: Flags, architecture: str, tp: int) -> dict[str, Any]:
         "decoder_layers": (flags.count("--decoder-num-layers") or layers) if two_stacks else 0,
         "hidden": hidden,
         "heads": heads,
-        "kv_heads": kv_heads,
+        "kv_heads": heads if is_latent else kv_heads,
         "head_dim": head_dim or max(hidden // heads, 1),
         "ffn": values["ffn"] or (int(4 * hidden * 2 / 3 / 64) * 64 if swiglu else 4 * hidden),
         "max_positions": positions,
-        **pairs.activation_of(swiglu, geglu, relu2),
+        **_activation(flags, values),
         "norm": norms[flags.value("--normalization")],
         "qkv_bias": values["qkv_bias"] or values["ffn_bias"],
         "attention_out_bias": values["ffn_bias"],
@@ -184,9 +167,15 @@ def model_values(flags: Flags, architecture: str, tp: int) -> dict[str, Any]:
         "token_types": 2 * values.get("sentence_head", 0),
         "attention_dropout": flags.value("--attention-dropout", "model.attention_dropout"),
         **_vocabulary(flags, architecture, tp),
-        **_window(flags),
-        **(_experts(flags, values["top_k"]) if experts else {}),
+        **attention_values(flags, layers, values["position"]),
     }
+    if experts:
+        values |= expert_values(flags, experts, values["top_k"], None if hybrid else layers)
+    elif values["expert_latent"]:
+        raise flags.broken("--moe-latent-size needs --num-experts")
+    if hybrid:
+        values |= hybrid_values(flags, hybrid, values)
+    values["mtp_shared"] = values["mtp_shared"] and values["mtp_layers"] > 0
     shapeless = {
         f"--num-query-groups {kv_heads} must divide --num-attention-heads {heads}": heads
         % kv_heads,

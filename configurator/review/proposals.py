@@ -84,8 +84,9 @@ def edits_for(job: Imported, new: Mapping[str, Any], speed_ups: tuple[str, ...])
     changes = {name: value for name, value in new.items() if value != implied[name]}
     if changes.keys() & {"recompute", "recompute_layers"}:
         changes |= {name: new[name] for name in ("recompute", "recompute_layers")}
-    if job.layout_problems and not old.chunk_layers:
-        changes["chunk_layers"] = new["chunk_layers"]
+    has_no_split = job.layout_problems and not old.chunk_layers
+    if has_no_split or changes.keys() & {"chunk_layers", "mtp_before_loss"}:
+        changes |= {name: new[name] for name in ("chunk_layers", "mtp_before_loss") if name in new}
     edits: dict[str, Values | None] = dict(layout_edits(flags, changes))
     recipe, software = replace(job.recipe, layout=Layout(**new)), software_after(job, speed_ups)
     if "dp_overlap" in speed_ups or (software.dp_overlap and "zero" in changes):

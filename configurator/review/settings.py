@@ -21,8 +21,9 @@ def _value(flags: Flags, setting: Setting, key: str = "", kind: type | None = No
         return not flags.switch(flag)
     if kind is bool or flags.known[flag].takes == "0":
         return flags.switch(flag)
-    read = flags.count if kind is int else flags.value
-    return read(flag, key, for_verdict=setting.is_costed)
+    if kind is int:
+        return flags.count(flag, key, low=int(setting.usual != 0), for_verdict=setting.is_costed)
+    return flags.value(flag, key, for_verdict=setting.is_costed)
 
 
 def read_config(flags: Flags, fields: Iterable[str]) -> Config:
@@ -47,5 +48,6 @@ def read_section(flags: Flags, path: str, cls: Any, model: dict[str, Any]) -> di
         elif is_dataclass(kind):
             values[name] = read_section(flags, key, kind, model) if flags.switch(flag) else None
         else:
-            values[name] = _value(flags, setting, key, kind)
+            value = _value(flags, setting, key, kind)
+            values[name] = setting.usual if value is None else value
     return values

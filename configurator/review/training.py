@@ -1,6 +1,7 @@
 """The batch, the schedule, the precision and the data that Megatron's flags ask for."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from configurator.megatron.run_length import SHORTENED_SYNTHETIC_STEPS
@@ -292,3 +293,18 @@ def training_values(
             "--moe-aux-loss-coeff", "training.expert_balance_loss", for_verdict=False
         )
     return values
+
+
+def auxiliary_objectives(flags: Flags, model: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of a `Training` that only some models have a use for."""
+    has_bias = model["experts"] and model["router"]["selection_bias"] != "none"
+    uses = {
+        "mtp_loss": ("--mtp-loss-scaling-factor", model["mtp_layers"]),
+        "selection_bias_rate": ("--moe-router-bias-update-rate", has_bias),
+    }
+    flags.taken |= {flag for flag, _ in uses.values()}
+    return {
+        name: flags.value(flag, f"training.{name}", for_verdict=False)
+        for name, (flag, is_used) in uses.items()
+        if is_used
+    }

@@ -4,25 +4,18 @@ import re
 
 from configurator.errors import InputError, shown
 from configurator.megatron import pairs
+from configurator.review import hybrids
+from configurator.review.attention import GATED_DELTA_VARIANTS, VARIANT
 from configurator.review.flags import Flags
+from configurator.review.layer_lists import LAYERS_WITHOUT_ROPE
 from configurator.review.layout import AXIS_FLAGS
 
+_ZERO = (("0",), ("0.0",))
 _UNMODELLED_FLAGS = {
-    "multi-latent attention": ("--multi-latent-attention",),
-    "a Mamba or hybrid model": (
-        "--is-hybrid-model",
-        "--hybrid-override-pattern",
-        "--hybrid-attention-ratio",
-        "--hybrid-layer-pattern",
-    ),
-    "multi-token prediction": ("--mtp-num-layers",),
-    "linear or sparse attention": ("--experimental-attention-variant",),
-    "gated attention": ("--attention-output-gate",),
     "layers of different shapes": (
         "--heterogeneous-layers-config-path",
         "--heterogeneous-layers-config-encoded-json",
     ),
-    "experts in a latent space": ("--moe-latent-size",),
     "a vision model": ("--vision-pretraining", "--vision-model-type"),
     "retrieval (Retro)": ("--retro-add-retriever", "--retro-project-dir"),
     "reinforcement learning": ("--perform-rl-step",),
@@ -31,7 +24,6 @@ _UNMODELLED_FLAGS = {
     "settings in a YAML file": ("--yaml-cfg",),
 }
 _UNMODELLED_SCRIPTS = {
-    "a Mamba or hybrid model": "mamba|hybrid",
     "a vision model": "vlm|vision|llava|multimodal",
     "retrieval": r"retro|_ict\b",
     "inference": "generat|inference|server",
@@ -47,6 +39,27 @@ _LATER_FLAGS = {
     "routing by hash": ("--moe-num-hash-layers",),
     "frozen layers": ("--freeze-all-layers", "--freeze-base-model-for-mtp"),
     "distillation": ("--logits-save-dir", "--logits-load-dir"),
+    "prediction layers that mix hidden states": ("--mtp-hsm",),
+    "prediction layers that learn from the main head": ("--mtp-kl-loss-weight",),
+    "a norm on the output of latent experts": ("--moe-use-norm-before-up-proj",),
+    "activations clamped by tanh": (
+        "--activation-func-tanh-clamp-scale",
+        "--activation-func-tanh-clamp-scale-linear",
+    ),
+}
+_LATER_CHOICES = {
+    (VARIANT, "gdn2"): "the second gated delta net",
+    (VARIANT, "dsv4_hybrid"): "compressed attention",
+    ("--dsa-indexer-mode", "simplified"): "the simplified indexer",
+    ("--optimizer", "soap"): "the SOAP optimizer",
+}
+# The letters of a hybrid's pattern beyond M, *, - and E.
+_HYBRID_LETTERS = {
+    "G": "the gated delta net",
+    "K": "Kimi's delta attention",
+    "+": "latent attention",
+    "D": "sparse attention",
+    **dict.fromkeys("CHW", "compressed attention"),
 }
 
 
@@ -55,7 +68,8 @@ class Unmodelled(InputError):
 
 
 def refuse_unmodelled(flags: Flags, script_name: str) -> None:
-    if found := _of_every_release(flags, script_name) or _of_later_releases(flags):
+    found = _of_every_release(flags, script_name) or _of_later_releases(flags)
+    if found := found or _of_combinations(flags, script_name):
         listed = ", ".join(f"{what} ({shown(source)})" for what, source in found.items())
         raise Unmodelled(f"cannot be predicted: there is no cost model for {listed}.")
 
@@ -66,14 +80,11 @@ def _of_every_release(flags: Flags, script_name: str) -> dict[str, str]:
         what: flag
         for what, names in _UNMODELLED_FLAGS.items()
         for flag in names
-        if flags.given.get(flag, ("0",)) not in (("0",), ("0.0",))
+        if flags.given.get(flag, ("0",)) not in _ZERO
     }
     found |= {
         x: script_name for x, name in _UNMODELLED_SCRIPTS.items() if re.search(name, script_name)
     }
-    experts = flags.peek("--num-experts") not in ("", "0")
-    if experts and re.sub(r"[\s()]|\*\d+", "", flags.peek("--moe-layer-freq")) not in ("1", "[1]"):
-        found["dense layers among those with experts"] = "--moe-layer-freq"
     if (position := flags.peek("--position-embedding-type")) not in (
         "",
         "rotary",
@@ -96,7 +107,7 @@ def _of_later_releases(flags: Flags) -> dict[str, str]:
         what: flag
         for what, names in _LATER_FLAGS.items()
         for flag in names
-        if flags.given.get(flag, ("0",)) != ("0",)
+        if flags.given.get(flag, ("0",)) not in _ZERO
     }
     for flag, degree in _WEIGHT_SHARDS.items():
         if flag in flags and flags.peek(flag) != (
@@ -104,6 +115,54 @@ def _of_later_releases(flags: Flags) -> dict[str, str]:
         ):
             found["weights in more shards than tp"] = flag
         flags.taken.add(flag)  # as many as tp is the default, which follows another layout
-    if flags.peek("--optimizer") == "soap":
-        found["the SOAP optimizer"] = "--optimizer"
+    found |= {x: flag for (flag, value), x in _LATER_CHOICES.items() if flags.peek(flag) == value}
+    if flags.peek(pooling := "--dsa-indexer-kpool") not in ("", "1"):
+        found["an indexer that pools its keys"] = pooling
     return found
+
+
+def _of_hybrids(flags: Flags) -> dict[str, str]:
+    found = {
+        f"{what} as a letter of a hybrid's pattern": letter
+        for flag in (hybrids.PATTERN, hybrids.OLD_PATTERN, hybrids.MTP_PATTERN)
+        for letter, what in _HYBRID_LETTERS.items()
+        if letter in flags.peek(flag)
+    }
+    if (spec := hybrids.spec_name(flags)) not in ("", *hybrids.STOCK_SPECS):
+        found["a hybrid of other layers than Megatron's usual ones"] = f"--spec {spec}"
+    return found
+
+
+def _of_combinations(flags: Flags, script_name: str) -> dict[str, str]:
+    """Return the features that are modelled only apart."""
+
+    def flag_if(flag: str, *values: str) -> str | None:
+        return flag if (flags.peek(flag) in values if values else flag in flags) else None
+
+    is_rope = "--use-rotary-position-embeddings" in flags
+    percent = flags.peek("--rotary-percent")
+    rotates_part = flags.peek("--rope-type") == "rope" and not re.fullmatch(r"1(\.0*)?|", percent)
+    window = {"a sliding window": flag_if("--window-size")}
+    gated_delta = {"the gated delta net": flag_if(VARIANT, *GATED_DELTA_VARIANTS)}
+    if is_hybrid := hybrids.is_hybrid(flags, script_name):
+        first = "a hybrid"
+        others = {
+            "latent attention": flag_if("--multi-latent-attention"),
+            "a variant of attention": flag_if(VARIANT),
+            "layers without RoPE": flag_if(LAYERS_WITHOUT_ROPE),
+            **window,
+        }
+    elif "--multi-latent-attention" in flags:
+        first = "latent attention"
+        position = flag_if("--position-embedding-type", "learned_absolute", "relative")
+        others = {
+            "positions other than rotary": None if is_rope else position,
+            "a part of its rotary width": "--rotary-percent" if rotates_part else None,
+            "sinks": flag_if("--softmax-type", "learnable"),
+            **window,
+            **gated_delta,
+        }
+    else:
+        first, others = "the gated delta net", window if any(gated_delta.values()) else {}
+    found = {f"{first} with {what}": flag for what, flag in others.items() if flag}
+    return {**found, **_of_hybrids(flags)} if is_hybrid else found

@@ -1,0 +1,180 @@
+"""Megatron's rules on the parts that a plain transformer lacks.
+
+Its validation makes only some of these checks. The others fail when the model is built, or in the
+first step.
+"""
+
+from configurator.megatron.releases import at_least, series
+from configurator.recipes.layers import DENSE, EXPERTS, layer_kinds, mtp_kinds
+from configurator.recipes.schema import Recipe
+from configurator.review.attention import VARIANT
+from configurator.review.experts import SHARED_WIDTH
+from configurator.review.flags import Flags, Problem
+from configurator.review.hybrids import MTP_LAYERS
+from configurator.review.layer_lists import EXPERT_LAYERS, LIST_FLAGS, parsed_frequency
+
+_LATENT = "--multi-latent-attention"
+_POSITIONS = "--position-embedding-type"
+_SHARED_OVERLAP = "--moe-shared-expert-overlap"
+_EP_OVERLAP = "--overlap-moe-expert-parallel-comm"
+
+
+def _needs_switch(flags: Flags, what: str, switch: str) -> None:
+    flags.require(flags.has(switch), f"{what} needs {switch}", {switch: ()})
+
+
+def _cannot_have(flags: Flags, what: str, flag: str) -> None:
+    """Refuse a flag that changes only speed or memory."""
+    flags.require(flag not in flags, f"{what} cannot go with {flag}", {flag: None})
+
+
+def _has_ffn(recipe: Recipe, kind: str) -> bool:
+    return any(x.ffn == kind for x in (*layer_kinds(recipe.model), *mtp_kinds(recipe.model)))
+
+
+def _check_latent_attention(flags: Flags, recipe: Recipe) -> None:
+    for flag in ("--group-query-attention", "--rotary-interleaved", "--qk-l2-norm"):
+        flags.require(flag not in flags, f"{_LATENT} cannot go with {flag}")
+    has_rope = "--use-rotary-position-embeddings" in flags or flags.peek(_POSITIONS) == "rope"
+    flags.require(
+        has_rope or flags.peek(_POSITIONS) != "yarn",
+        f"{_LATENT} takes YaRN from --rope-type yarn, and needs {_POSITIONS} rope",
+    )
+    if has_rope and recipe.model.indexer:  # Megatron fuses RoPE under no other type of positions
+        _needs_switch(flags, f"{VARIANT} dsa", "--no-rope-fusion")
+    elif has_rope and flags.peek("--rope-type") == "rope":
+        _needs_switch(flags, f"{_LATENT} with --rope-type rope", "--no-rope-fusion")
+    elif has_rope and "--cache-mla-latents" in flags:
+        _needs_switch(flags, "--cache-mla-latents", "--no-rope-fusion")
+
+
+def _check_variant(flags: Flags, recipe: Recipe) -> None:
+    model, what = recipe.model, f"{VARIANT} {flags.peek(VARIANT)}"
+    flags.require(
+        flags.peek("--transformer-impl") != "local" or recipe.cluster.gpu.is_cpu,
+        f"--transformer-impl local lacks {what}",
+        {"--transformer-impl": ("transformer_engine",)},
+    )
+    if model.indexer and at_least(flags.release, "0.19"):
+        flags.require(not model.ffn_bias, f"{what} needs --disable-bias-linear")
+    if model.mtp_layers and series(flags.release) == "0.19":
+        flags.require(False, f"Megatron-LM 0.19 cannot build {MTP_LAYERS} with {what}")
+
+
+def _check_activation(flags: Flags, recipe: Recipe) -> None:
+    model, clamp, offset = recipe.model, "--activation-func-clamp-value", "--glu-linear-offset"
+    is_swiglu = "--swiglu" in flags
+    unfused = "--no-bias-swiglu-fusion" if is_swiglu else "--no-bias-gelu-fusion"
+    if is_swiglu or model.ffn_bias:  # the GELU fusion is off without biases
+        if flags.value(offset) and "--quick-geglu" not in flags:
+            _needs_switch(flags, f"{offset} without --quick-geglu", unfused)
+        elif model.activation == "relu2":
+            _needs_switch(flags, "--squared-relu with biases", unfused)
+        elif model.activation == "quick_gelu" and _has_ffn(recipe, DENSE):
+            _needs_switch(flags, "--quick-geglu with biases in a dense layer", unfused)
+    if is_swiglu and model.glu_clamp and at_least(flags.release, "0.20"):
+        flags.require(model.experts, f"--swiglu with {clamp} needs --num-experts")
+        flags.require(not model.glu_offset, f"--swiglu with {clamp} cannot go with {offset}")
+
+
+def _check_shared_expert(flags: Flags, recipe: Recipe) -> None:
+    if SHARED_WIDTH not in flags:
+        return
+    model, dispatcher = recipe.model, "--moe-token-dispatcher-type"
+    flags.require(
+        flags.peek(SHARED_WIDTH) != "0", f"{SHARED_WIDTH} must be above 0", {SHARED_WIDTH: None}
+    )
+    if _has_ffn(recipe, EXPERTS):
+        flags.require(not model.ffn_bias, f"{SHARED_WIDTH} needs --disable-bias-linear")
+        if model.expert_latent:
+            _cannot_have(flags, "--moe-latent-size", _SHARED_OVERLAP)
+    able = ("alltoall", "flex") if at_least(flags.release, "0.18") else ("alltoall",)
+    flags.require(
+        _SHARED_OVERLAP not in flags or flags.peek(dispatcher) in ("", *able),
+        f"{_SHARED_OVERLAP} needs {dispatcher} {' or '.join(able)}",
+        {_SHARED_OVERLAP: None},
+    )
+
+
+def _check_experts(flags: Flags, recipe: Recipe) -> None:
+    model, width = recipe.model, "--moe-ffn-hidden-size"
+    if not model.experts and width in flags:
+        frequency = parsed_frequency(flags, EXPERT_LAYERS)
+        has_dense = 0 in frequency if isinstance(frequency, list) else frequency != 1
+        is_ignored = has_dense and at_least(flags.release, "0.18")
+        flags.require(is_ignored, f"{width} needs --num-experts", {width: None})
+    if not _has_ffn(recipe, EXPERTS):
+        return
+    flags.require(
+        model.top_k == 1 or not model.router.weighs_input,
+        "--moe-apply-probs-on-input needs --moe-router-topk 1",
+    )
+    has_engine = flags.peek("--transformer-impl") != "local"
+    if model.ffn_bias and has_engine and flags.has("--moe-grouped-gemm"):
+        _needs_switch(flags, "grouped GEMM with biases", "--no-bias-dropout-fusion")
+
+
+def _check_prediction(flags: Flags, recipe: Recipe) -> None:
+    model, release = recipe.model, flags.release
+    flags.require(
+        "--use-rotary-position-embeddings" in flags or flags.peek(_POSITIONS) in ("rope", "none"),
+        f"multi-token prediction needs {_POSITIONS} rope or none",
+    )
+    if "--use-legacy-models" in flags:
+        flags.require(False, "--use-legacy-models lacks multi-token prediction")
+    if recipe.layout.recompute == "full" and flags.peek("--recompute-method") == "uniform":
+        flags.require(
+            flags.peek(count := "--recompute-num-layers") in ("", "1"),
+            f"multi-token prediction with --recompute-method uniform needs {count} 1",
+            {count: ("1",)},
+        )
+    if model.mtp_layers > 1 and (model.mtp_shared or not at_least(release, "0.21")):
+        _cannot_have(flags, f"{MTP_LAYERS} {model.mtp_layers}", _EP_OVERLAP)
+    if model.hybrid_pattern and at_least(release, "0.20"):
+        _cannot_have(flags, "a hybrid with prediction layers", "--tp-comm-overlap")
+
+
+def _check_recomputed_modules(flags: Flags, recipe: Recipe) -> None:
+    model, flag = recipe.model, "--recompute-modules"
+    has_delta_net = model.gated_delta or (model.hybrid_pattern and at_least(flags.release, "0.21"))
+    modules = flags.given.get(flag, ()) if recipe.layout.recompute == "selective" else ()
+    needs = {
+        "mla_up_proj": (model.latent_attention, _LATENT),
+        "shared_experts": (
+            SHARED_WIDTH not in flags or _SHARED_OVERLAP not in flags,
+            f"a job without {_SHARED_OVERLAP}",
+        ),
+        "gdn_norm_out": (
+            has_delta_net and at_least(flags.release, "0.19"),
+            "the gated delta net, and Megatron-LM 0.19",
+        ),
+        "gdn": (
+            has_delta_net and at_least(flags.release, "0.21") and "gdn_norm_out" not in modules,
+            "the gated delta net and Megatron-LM 0.21, and no gdn_norm_out",
+        ),
+    }
+    for module, (holds, what) in needs.items():
+        if module in modules and not holds:
+            fix = {flag: tuple(x for x in modules if x != module) or None}
+            flags.problems.append(Problem(f"{flag} {module} needs {what}", fix, is_of_layout=True))
+
+
+def check_architecture(flags: Flags, recipe: Recipe) -> None:
+    """Add to `flags` each reason that its model gives the release not to start."""
+    model = recipe.model
+    for flag in (x for x in LIST_FLAGS if flags.peek(x)):
+        parsed_frequency(flags, flag)  # the parser reads also those that have no use
+    if model.latent_attention:
+        _check_latent_attention(flags, recipe)
+    if model.gated_delta or model.indexer:
+        _check_variant(flags, recipe)
+    if model.mtp_layers:
+        _check_prediction(flags, recipe)
+    elif MTP_LAYERS in flags and _EP_OVERLAP in flags and not at_least(flags.release, "0.19"):
+        flags.require(False, f"{_EP_OVERLAP} cannot go with {MTP_LAYERS} 0", {MTP_LAYERS: None})
+    if model.hybrid_pattern:
+        _cannot_have(flags, "a hybrid", _EP_OVERLAP)  # only GPTModel has its schedule
+    _check_activation(flags, recipe)
+    _check_experts(flags, recipe)
+    _check_shared_expert(flags, recipe)
+    _check_recomputed_modules(flags, recipe)
