@@ -2,7 +2,7 @@
 
 Request:
     world_size, argv
-    entry        "gpt" (default), "bert" or "t5"
+    entry        "gpt" (default), "bert", "t5", or "hybrid" (also "mamba")
     env          extra environment; CUDA_DEVICE_MAX_CONNECTIONS is unset unless given here
     capability   compute capability of the pretended GPU, [9, 0] by default
     build        also build the model, on the meta device
@@ -16,6 +16,7 @@ Reply:
     dp                 data-parallel size; None if refused before it was known
     chunk_layers       per pipeline rank, the layers of each virtual chunk (T5: of the decoder)
     stage_parameters   with build: the parameters on one rank of each pipeline stage
+    built_layers       with build, of a decoder: each layer's parts, softmax scale, window and RoPE
     vocab, padded_vocab, token_ids   with tokenizer: its sizes and its special tokens
     args, config       those of the requested names that the release has, with their values
 The request {"parser": true} is answered with the rows of parser_rows.py instead.

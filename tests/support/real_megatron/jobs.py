@@ -48,7 +48,7 @@ def request_for(recipe, **more):
     return {
         "world_size": recipe.cluster.gpus,
         "argv": arguments_of(recipe),
-        "entry": ENTRIES[recipe.model.architecture],
+        "entry": "hybrid" if recipe.model.hybrid_pattern else ENTRIES[recipe.model.architecture],
         "env": dict(engine_for(recipe).command(recipe).env),
         "capability": CAPABILITIES[recipe.cluster.gpu.generation],
         **more,

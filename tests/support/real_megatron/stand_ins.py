@@ -56,6 +56,7 @@ def load_megatron(tree):
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and name.endswith(("arguments", "_config", "container")):
             module.is_te_min_version = lambda *args, **kwargs: True
+            module._validate_dsa_kernel_backend_dependencies = lambda backend: None
             module.get_te_version = lambda: Version(TRANSFORMER_ENGINE)
     for module, kernels in ((rope_utils, ROPE_KERNELS), (moe_utils, MOE_KERNELS)):
         for kernel in kernels:

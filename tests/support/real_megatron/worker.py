@@ -22,8 +22,8 @@ from parser_rows import parser_rows
 
 from configurator.train import megatron_fixes
 
-DEFAULT_TOKENIZERS = {  # args_defaults of the three pretrain scripts
-    "gpt": "GPT2BPETokenizer",
+DEFAULT_TOKENIZERS = {  # args_defaults of the pretrain scripts
+    **dict.fromkeys(("gpt", "mamba", "hybrid"), "GPT2BPETokenizer"),
     "bert": "BertWordPieceLowerCase",
     "t5": "BertWordPieceLowerCase",
 }
@@ -131,9 +131,10 @@ class Launch:
         args = copy.copy(self.args)
         if stand_ins.release_series() < (0, 20):  # there the tokenizer has been built by now
             args.padded_vocab_size = args.padded_vocab_size or 128 * args.tensor_model_parallel_size
-        model_config = getattr(helpers, f"{self.entry}_config_from_args", lambda args: None)
+        kind = "hybrid" if self.entry == "mamba" else self.entry
+        model_config = getattr(helpers, f"{kind}_config_from_args", lambda args: None)
         data = {}
-        if self.entry == "gpt" and hasattr(helpers, "gpt_data_config_from_args"):
+        if kind in ("gpt", "hybrid") and hasattr(helpers, "gpt_data_config_from_args"):
             data["data_cfg"] = helpers.gpt_data_config_from_args(args)
         with stand_ins.fused_adam():
             run = helpers.pretrain_cfg_container_from_args(args, model_config(args), **data)
@@ -189,10 +190,40 @@ class Launch:
         from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
         config, table = self.core_config, []
+        if pattern := getattr(self.args, "hybrid_layer_pattern", None):
+            self.hybrid_layers(pattern)
+            return
         for stage in range(config.pipeline_model_parallel_size):
             with stand_ins.pipeline_rank(config, stage):  # layout strings read global state
                 chunks = stand_ins.virtual_stages(config)
                 table.append([get_num_layers_to_build(config, chunk, stage) for chunk in chunks])
+        self.reply["chunk_layers"] = table
+
+    def hybrid_layers(self, pattern):
+        """From 0.17 on, a hybrid's pattern splits it."""
+        if stand_ins.release_series() < (0, 18):
+            from megatron.core.ssm import mamba_hybrid_layer_allocation as allocation
+        else:
+            from megatron.core.models.hybrid import hybrid_layer_allocation as allocation
+
+        config, table = self.core_config, []
+        size = config.pipeline_model_parallel_size
+        select = functools.partial(
+            allocation.select_pipeline_segment,
+            allocation.parse_hybrid_pattern(pattern).main_pattern,
+            pp_group=stand_ins.Group(size),
+            first_stage_layers=config.num_layers_in_first_pipeline_stage,
+            last_stage_layers=config.num_layers_in_last_pipeline_stage,
+            **({"config": config} if stand_ins.release_series() >= (0, 20) else {}),
+        )
+        for stage in range(size):
+            with (
+                mock.patch("torch.distributed.get_rank", return_value=stage),
+                mock.patch("torch.distributed.get_world_size", return_value=size),
+                mock.patch.object(allocation, "log_on_each_pipeline_stage"),
+            ):
+                chunks = stand_ins.virtual_stages(config)
+                table.append([len(select(vp_stage=chunk)[0]) for chunk in chunks])
         self.reply["chunk_layers"] = table
 
     def schedule(self):
@@ -227,9 +258,13 @@ class Launch:
             )
 
     def build(self):
-        from meta_models import stage_parameters
+        import meta_models
 
-        self.reply["stage_parameters"] = stage_parameters(self.entry, self.args, self.core_config)
+        install_fixes()  # as launch.sh does
+        stages = meta_models.built_stages(self.entry, self.args, self.core_config)
+        self.reply["stage_parameters"] = meta_models.stage_parameters(stages)
+        if self.entry not in ("bert", "t5"):
+            self.reply["built_layers"] = meta_models.described_layers(stages)
 
 
 def describe(error):
