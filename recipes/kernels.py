@@ -12,7 +12,6 @@ MAX_FUSED_HEAD_DIM = 256
 _MAX_CUDNN_HEAD_DIM = 128  # on every GPU that has the kernel
 _MAX_FLASH_HEAD_DIM = 192  # likewise
 _DEEPSEEK_HEADS = (192, 128)  # of queries and of values
-_SPARSE_KEY = (512, 64)  # the latent and the rotated part
 # Transformer Engine's reduce-scatter cuts a row into 4 parts, and moves each in lines of 8 values.
 TP_OVERLAP_HIDDEN_MULTIPLE = 4 * 8
 # What a job on GPUs can run in place of its usual choice. Any switch can also be turned off.
@@ -72,17 +71,37 @@ def gpu_attention(recipe: Recipe) -> str:
     return "flash" if needs_flash else "fused"
 
 
-def sparse_attention_kernel(recipe: Recipe) -> str | None:
-    """Return Megatron's backend for the model's indexer, if it has one and there is such a kernel.
+def sparse_attention_needs(recipe: Recipe) -> list[str]:
+    """Return what the job lacks for Megatron's kernels of sparse attention, if it has an indexer.
 
-    The choice by GPU is that of Megatron-Bridge's recipes for GLM-5.
+    Without them Megatron falls back, in silence, on an fp32 score for every pair of tokens.
     """
-    model, gpu, latent = recipe.model, recipe.cluster.gpu, recipe.model.latent_attention
-    if not (model.indexer and latent and (latent.kv_rank, latent.rope_dim) == _SPARSE_KEY):
+    model, gpu = recipe.model, recipe.cluster.gpu
+    latent, indexer = model.latent_attention, model.indexer
+    if not (latent and indexer):
+        return []
+    keys = min(indexer.top_k, recipe.training.seq)
+    needs = {
+        "Hopper or Blackwell": gpu.generation == "hopper" or gpu.is_blackwell,
+        "bf16 or fp8": recipe.training.precision in ("bf16", "fp8"),
+        "kv_rank=512 and rope_dim=64": (latent.kv_rank, latent.rope_dim) == (512, 64),
+        "a power of two for model.heads": model.heads.bit_count() == 1,
+        "an indexer of 32 or 64 heads of 128": indexer.heads in (32, 64)
+        and indexer.head_dim == 128,
+        "a power of two from 64 for the lesser of seq and the indexer's top_k": keys >= 64
+        and keys.bit_count() == 1,
+        "a model without dropout of scores, biases or a gated delta net": not (
+            model.score_dropout or model.ffn_bias or model.gated_delta
+        ),
+    }
+    return [need for need, is_met in needs.items() if not is_met]
+
+
+def sparse_attention_kernel(recipe: Recipe) -> str | None:
+    """Return Megatron's backend for an indexer, as Megatron-Bridge's recipes of GLM-5 choose it."""
+    if not recipe.model.indexer or sparse_attention_needs(recipe):
         return None
-    if recipe.training.precision not in ("bf16", "fp8") or model.score_dropout:
-        return None
-    return "cudnn" if gpu.is_blackwell else "tilelang" if gpu.generation == "hopper" else None
+    return "cudnn" if recipe.cluster.gpu.is_blackwell else "tilelang"
 
 
 def _fuses_activation(recipe: Recipe) -> bool:

@@ -8,7 +8,6 @@ from configurator.megatron.architecture_support import (
     gpu_packages,
     layouts_depend_on_release,
 )
-from configurator.megatron.pairs import is_recent
 from configurator.megatron.releases import NEWEST, at_least, series
 from configurator.megatron.support import exact_release_hints
 from configurator.recipes.schema import Recipe
@@ -35,7 +34,7 @@ def runs_faithfully(recipe: Recipe) -> bool:
 
     Older models keep the oldest release and its substitutions, as their stored jobs have.
     """
-    if not is_recent(recipe.model):
+    if not recipe.model.has_extensions:
         return True
     broken, broken_anyway = (broken_rules(x, RULES) for x in (recipe, on_release(recipe, NEWEST)))
     return not (model_refusals(recipe) or exact_release_hints(recipe)) and broken == broken_anyway

@@ -15,6 +15,7 @@ INDEXER_SINCE = "0.19"  # 0.18 builds it too, but only in PyTorch, with a score 
 GATED_DELTA_VARIANT, INDEXER_VARIANT = "gated_delta_net", "dsa"
 # Without a loss of its own the indexer gets no gradient. The weight is Megatron-Bridge's.
 _INDEXER_LOSS = 0.001
+_INDEXER_NORM_EPS = 1e-6  # as transformers has it, whatever `norm_eps` is
 
 
 def frequency_setting(field: str, source: Callable[[Recipe], Any]) -> Setting:
@@ -84,6 +85,12 @@ ATTENTION = (
     Setting("dsa_indexer_loss_coeff", lambda r: r.model.indexer and _INDEXER_LOSS, is_costed=False),
     _if_set("dsa_indexer_use_sparse_loss", lambda r: bool(r.model.indexer)),
     Setting("dsa_kernel_backend", sparse_attention_kernel, since=INDEXER_SINCE),
+    Setting(
+        "dsa_indexer_k_norm_epsilon",
+        lambda r: r.model.indexer and _INDEXER_NORM_EPS,
+        since=INDEXER_SINCE,
+        is_costed=False,
+    ),
     # The rotation leaves every score as it is, and needs one more package.
     Setting(
         "dsa_indexer_rotate_activation",

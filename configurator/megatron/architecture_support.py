@@ -12,7 +12,7 @@ from configurator.megatron.architecture_settings import (
     SHARED_MTP_SINCE,
 )
 from configurator.recipes import layers
-from configurator.recipes.kernels import kernels_of, sparse_attention_kernel
+from configurator.recipes.kernels import kernels_of, sparse_attention_kernel, sparse_attention_needs
 from configurator.recipes.schema import Model, Recipe
 
 _MAMBA_CONV_TAPS, _MAMBA_NORM_EPS = 4, 1e-5  # the mixer takes neither from the config
@@ -48,6 +48,7 @@ def lacking_everywhere(model: Model) -> list[str]:
         "QK norms over all heads at once": model.qk_norm_kind == "whole",
         "QK norms in a hybrid": model.hybrid_pattern and model.qk_norm,
         "biases in latent attention": model.latent_attention and model.qkv_bias,
+        "biases in a shared expert": model.shared_expert_ffn and model.ffn_bias,
         "biases in latent experts": model.expert_latent and model.ffn_bias,
         "a gated delta net with another activation than SiLU": model.gated_delta and not is_swiglu,
         "a clamped SwiGLU with an offset, or in a model without experts": is_swiglu
@@ -69,25 +70,32 @@ def lacking_everywhere(model: Model) -> list[str]:
 def stock_obstacles(recipe: Recipe) -> list[str]:
     """Return why Megatron's own specs cannot build or run the model on the recipe's GPU."""
     model, gpu = recipe.model, recipe.cluster.gpu
-    kinds, mamba = layers.layer_kinds(model), model.mamba
+    mamba = model.mamba
     obstacles = {
         f"Megatron's Mamba layers convolve over {_MAMBA_CONV_TAPS} tokens": mamba
         and mamba.conv_taps != _MAMBA_CONV_TAPS,
         f"Megatron's hybrids run experts as grouped GEMMs, which {gpu.name} lacks": not gpu.is_cpu
         and model.hybrid_pattern
         and kernels_of(recipe).grouped_gemm is False,
-        "Megatron-LM gives experts to prediction layers that stand in a chunk by themselves, "
-        "although the last layer has none": model.mtp_layers
+    }
+    unmet = sparse_attention_needs(recipe)
+    return [*present(obstacles), *(f"Megatron's sparse attention needs {need}" for need in unmet)]
+
+
+def lacking_in_flags(model: Model) -> list[str]:
+    """Return what Megatron-LM's builder lacks beside that."""
+    kinds = layers.layer_kinds(model)
+    lacking = {
+        # In a chunk without other layers, it would give them experts.
+        "prediction layers without experts in a model with experts": model.mtp_layers
         and model.experts
         and not model.hybrid_pattern
         and kinds[-1].ffn == layers.DENSE,
-        "layers that share an indexer's choice must stay in one chunk, which the search does not "
-        "see to": model.indexer and not all(kind.has_indexer for kind in kinds),
-        "Megatron's sparse attention has kernels only for Hopper and Blackwell, bf16 or fp8, no "
-        "dropout, kv_rank=512 and rope_dim=64": model.indexer
-        and not sparse_attention_kernel(recipe),
+        # It can share one, but only within a chunk, and our splits do not see to that.
+        "an indexer that layers share across a pipeline": model.indexer
+        and not all(kind.has_indexer for kind in kinds),
     }
-    return present(obstacles)
+    return present(lacking)
 
 
 def changed_everywhere(recipe: Recipe) -> list[str]:

@@ -1,11 +1,8 @@
 """Choices that take several of Megatron's settings. Each is written and read side by side."""
 
-import dataclasses
 import re
 from typing import Any
 
-from configurator.megatron.layer_patterns import chunks_in as chunks_in
-from configurator.megatron.layer_patterns import layout_string as layout_string
 from configurator.megatron.releases import at_least
 from configurator.megatron.setting import Config, FlagValues
 from configurator.recipes.schema import MAX_LAYERS, Model
@@ -51,14 +48,6 @@ def activation_of(swiglu: bool, geglu: bool, relu2: bool) -> dict[str, Any]:
     return {"activation": activation, "gated": swiglu or (geglu and not relu2)}
 
 
-def is_recent(model: Model) -> bool:
-    """Return whether the model has anything beyond a plain transformer or Mixtral's experts."""
-    return any(
-        "rarely_set" in field.metadata and getattr(model, field.name) != field.default
-        for field in dataclasses.fields(model)
-    )
-
-
 def can_scale_rope(model: Model, kind: str, release: str) -> bool:
     """Return whether megatron-core's model of this shape has that kind of RoPE scaling."""
     if model.hybrid_pattern:
@@ -67,7 +56,7 @@ def can_scale_rope(model: Model, kind: str, release: str) -> bool:
         return kind == "yarn"
     if kind != "yarn":
         return kind in ("llama3", "linear")
-    is_due = at_least(release, YARN_SINCE) or is_recent(model)
+    is_due = at_least(release, YARN_SINCE) or model.has_extensions
     return is_due and model.rope_fraction == 1  # it rotates whole heads
 
 

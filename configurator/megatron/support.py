@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from typing import Any
 
 from configurator.errors import shown
 from configurator.megatron import architecture_support as recent
@@ -91,6 +92,7 @@ def core_obstacles(model: Model) -> list[str]:
 
 def model_obstacles(recipe: Recipe) -> list[str]:
     model, lacking = recipe.model, _lacking(model_at_length(recipe), by_flags=True)
+    lacking += recent.lacking_in_flags(model)
     if model.decoder_layers not in (0, model.layers):
         lacking.append("an encoder and a decoder of different depths")
     others = {
@@ -128,12 +130,17 @@ def _has_yarn(model: Model) -> bool:
     return scaling is not None and scaling.kind == "yarn" and scaling.factor > 1
 
 
+def _defaults(*names: str) -> dict[str, Any]:
+    return {name: getattr(RopeScaling, name) for name in names}
+
+
 def _core_scaling(model: Model, scaling: RopeScaling, release: str) -> RopeScaling | None:
     """Return the nearest scaling that our trainer and Bridge run."""
     if not can_scale_rope(model, scaling.kind, release):
         return None
     if scaling.kind == "llama3":
-        return replace(scaling, original_positions=LLAMA3_POSITIONS)
+        bands = _defaults("low_freq_factor", "high_freq_factor")
+        return replace(scaling, original_positions=LLAMA3_POSITIONS, **bands)
     return replace(scaling, truncate=True) if model.latent_attention else scaling
 
 
@@ -145,8 +152,7 @@ def _flag_scaling(model: Model, scaling: RopeScaling, release: str) -> RopeScali
     if model.latent_attention:
         has_flag = at_least(release, SETTINGS["original_max_position_embeddings"].since)
         positions = scaling.original_positions if has_flag else YARN_POSITIONS
-        usual = {x: getattr(RopeScaling, x) for x in ("beta_fast", "beta_slow")}
-        return replace(nearest, original_positions=positions, **usual)
+        return replace(nearest, original_positions=positions, **_defaults("beta_fast", "beta_slow"))
     if scaling.kind == "yarn" and model.mtp_layers:  # its validation refuses the position type
         return None
     if at_least(release, SETTINGS[_SCALING_SETTINGS[scaling.kind]].since):
@@ -182,21 +188,21 @@ def _rope_substitutions(recipe: Recipe, release: str, *, by_flags: bool) -> list
     nearest = (_flag_scaling if by_flags else _core_scaling)(recipe.model, scaling, release)
     if nearest is None:
         return [f"plain RoPE for {scaling.kind} scaling"]
-    if scaling.kind == "yarn":
-        own, run = (
-            asdict(x) | {"original_positions": x.original_positions or recipe.model.max_positions}
-            for x in (scaling, nearest)
+    is_llama3 = scaling.kind == "llama3"
+    usual_positions = LLAMA3_POSITIONS if is_llama3 else recipe.model.max_positions
+    own, run = (
+        asdict(x) | {"original_positions": x.original_positions or usual_positions}
+        for x in (scaling, nearest)
+    )
+    changed, together = [x for x in own if run[x] != own[x]], ("factor", "original_positions")
+    found = []
+    if is_llama3 and any(x in together for x in changed):
+        found.append(
+            f"RoPE scaling by {nearest.factor:g} from {LLAMA3_POSITIONS} positions, "
+            f"for {scaling.factor:g} from {own['original_positions']}"
         )
-        return [
-            f"YaRN with {x}={shown(run[x])} for {shown(own[x])}" for x in own if run[x] != own[x]
-        ]
-    wanted = scaling.factor, scaling.original_positions or LLAMA3_POSITIONS
-    if scaling.kind != "llama3" or wanted == (nearest.factor, LLAMA3_POSITIONS):
-        return []
-    return [
-        f"RoPE scaling by {nearest.factor:g} from {LLAMA3_POSITIONS} positions, "
-        f"for {wanted[0]:g} from {wanted[1]}"
-    ]
+        changed = [x for x in changed if x not in together]
+    return found + [f"RoPE scaling with {x}={shown(run[x])} for {shown(own[x])}" for x in changed]
 
 
 def core_substitutions(recipe: Recipe) -> list[str]:

@@ -11,7 +11,6 @@ from configurator.fields import FieldError, patched
 from configurator.launchers import require_expressible
 from configurator.layouts.space import Pins
 from configurator.megatron.architecture_support import layouts_depend_on_release, model_at_length
-from configurator.megatron.pairs import is_recent
 from configurator.megatron.releases import AUTO, NEWEST, OLDEST, releases_from
 from configurator.megatron.support import core_obstacles
 from configurator.planning import law_defaults
@@ -235,11 +234,12 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
 
     recipe = recipe_with(training)
     if request.engine_is_open:
-        launch["engine"], why = _open_engine(request, recipe)
-        notes[engine_note_at:engine_note_at] = (
-            [f"{why}, so this plan has engine={launch['engine']}."] if why else []
-        )
-        recipe = recipe if launch["engine"] == request.engine else recipe_with(training)
+        engine, why = _open_engine(request, recipe)
+        if why:
+            notes.insert(engine_note_at, f"{why}, so this plan has engine={engine}.")
+        if engine != launch["engine"]:
+            launch["engine"] = engine
+            recipe = recipe_with(training)
     require_expressible(recipe)
     if refusals := init_refusals(recipe):
         raise InputError(f"{refusals[0]}. With init=null, the weights start at random.")
@@ -268,15 +268,17 @@ def _open_engine(request: Request, recipe: Recipe) -> tuple[str, str | None]:
         option = replace(recipe, launch=replace(recipe.launch, engine=engine))
         return not engine_for(option).support(option).obstacles
 
-    setting, on_gpus = request.implies_megatron_lm, not recipe.cluster.gpu.is_cpu
-    has_flags = recipe.launch.extra_args or recipe.launch.megatron_path
-    if on_gpus and not has_flags and core_obstacles(model_at_length(recipe)) and runs("bridge"):
+    model, setting = model_at_length(recipe), request.implies_megatron_lm
+    usual = request.engine, setting and f"{setting} is for Megatron-LM"
+    if recipe.cluster.gpu.is_cpu or recipe.launch.extra_args or recipe.launch.megatron_path:
+        return usual
+    if not (model.has_extensions or core_obstacles(model)):
+        return usual
+    if runs("megatron-lm"):
+        return "megatron-lm", usual[1] or "On GPUs, this architecture is for Megatron-LM"
+    if not runs(request.engine) and runs("bridge"):
         return "bridge", "Only Megatron-Bridge has this model"
-    if setting:
-        return "megatron-lm", f"{setting} is for Megatron-LM"
-    if on_gpus and is_recent(recipe.model) and runs("megatron-lm"):
-        return "megatron-lm", "On GPUs, this architecture is for Megatron-LM"
-    return request.engine, None
+    return usual
 
 
 def _with_tokens_each(training: Training, ratio: float, count: int) -> Training:
