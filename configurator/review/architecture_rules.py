@@ -4,7 +4,9 @@ Its validation makes only some of these checks. The others fail when the model i
 first step.
 """
 
-from configurator.megatron.releases import at_least, series
+import itertools
+
+from configurator.megatron.releases import at_least
 from configurator.recipes.layers import DENSE, EXPERTS, layer_kinds, mtp_kinds
 from configurator.recipes.schema import Recipe
 from configurator.review.attention import VARIANT
@@ -57,8 +59,11 @@ def _check_variant(flags: Flags, recipe: Recipe) -> None:
     )
     if model.indexer and at_least(flags.release, "0.19"):
         flags.require(not model.ffn_bias, f"{what} needs --disable-bias-linear")
-    if model.mtp_layers and series(flags.release) == "0.19":
-        flags.require(False, f"Megatron-LM 0.19 cannot build {MTP_LAYERS} with {what}")
+    kinds, in_order = layer_kinds(model), itertools.chain(*zip(*recipe.chunk_layers, strict=True))
+    starts = itertools.accumulate(in_order) if model.indexer and recipe.layout.chunk_layers else ()
+    if sharing := [n + 1 for n in starts if n < len(kinds) and not kinds[n].has_indexer]:
+        text = f"with --dsa-indexer-topk-freq, a stage cannot start at layer {sharing[0]}"
+        flags.problems.append(Problem(f"{text}, which has no indexer", is_of_layout=True))
 
 
 def _check_activation(flags: Flags, recipe: Recipe) -> None:
@@ -109,8 +114,8 @@ def _check_experts(flags: Flags, recipe: Recipe) -> None:
         model.top_k == 1 or not model.router.weighs_input,
         "--moe-apply-probs-on-input needs --moe-router-topk 1",
     )
-    has_engine = flags.peek("--transformer-impl") != "local"
-    if model.ffn_bias and has_engine and flags.has("--moe-grouped-gemm"):
+    is_grouped = flags.peek("--transformer-impl") != "local" and flags.has("--moe-grouped-gemm")
+    if model.ffn_bias and (is_grouped or model.hybrid_pattern):  # a hybrid's spec has no other
         _needs_switch(flags, "grouped GEMM with biases", "--no-bias-dropout-fusion")
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from configurator.megatron import layer_patterns, pairs
 from configurator.megatron.architecture_settings import (
     GATED_DELTA_VARIANT,
+    INDEXER_SINCE,
     INDEXER_VARIANT,
     LATENT_ROPE,
 )
@@ -24,6 +25,7 @@ from configurator.review.settings import read_config, read_section
 
 VARIANT = "--experimental-attention-variant"
 GATED_DELTA_VARIANTS = (GATED_DELTA_VARIANT, "gdn")
+INDEXER_BUILT_SINCE = "0.18"  # earlier releases only parse it
 _POSITION_FIELDS = [x.field for x in MODEL if x.source is None]
 
 
@@ -91,8 +93,15 @@ def _gated_delta(flags: Flags, layers: int) -> dict[str, Any]:
 
 
 def _indexer(flags: Flags, layers: int) -> dict[str, Any]:
-    if not at_least(flags.release, "0.18"):
-        raise flags.broken(f"Megatron-LM builds {VARIANT} dsa from 0.18 on: give megatron=0.18")
+    if not at_least(flags.release, since := INDEXER_BUILT_SINCE):
+        raise flags.broken(
+            f"Megatron-LM builds {VARIANT} dsa from {since} on: give megatron={since}"
+        )
+    if flags.peek("--dsa-kernel-backend") in ("", "none"):
+        flags.notes.append(
+            "The figures are for fused sparse attention. Without --dsa-kernel-backend, from "
+            f"Megatron-LM {INDEXER_SINCE} on, it scores every pair and needs far more memory."
+        )
     if "--multi-latent-attention" not in flags:
         raise flags.broken(f"{VARIANT} dsa needs --multi-latent-attention")
     section = read_section(flags, "model.indexer", Indexer, {})

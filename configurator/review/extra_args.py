@@ -13,15 +13,16 @@ from configurator.layouts.rules import Rule
 from configurator.layouts.software import Software, planned_software
 from configurator.layouts.space import Pins
 from configurator.megatron.known_flags import dest_of
+from configurator.megatron.layer_patterns import hybrid_in
 from configurator.recipes.kernels import kernels_of
 from configurator.recipes.schema import Layout, Recipe
 from configurator.review.flag_rules import GROUP_SIZE, Given, flag_rules
-from configurator.review.flags import Flags, Problem, grouped
+from configurator.review.flags import Flags, Problem, Unmodelled, grouped
+from configurator.review.hybrids import pattern_flag
 from configurator.review.imported import Imported, Script, import_job
 from configurator.review.layout import AXIS_FLAGS, CHUNKS_A_RANK, SPLIT_FLAGS
 from configurator.review.start_rules import software_of
-from configurator.review.unmodelled import Unmodelled
-from configurator.shell.launch_line import Launched, Unresolved
+from configurator.shell.launch_line import Launched, Unresolved, text_of
 
 # The overrides of Bridge that bear on the layout. Their values mean what those of the flags mean.
 _BRIDGE_FIELDS = {
@@ -190,12 +191,27 @@ def search_terms(recipe: Recipe) -> Terms | None:
     rules = [each.rule for each in flag_rules(given, recipe.launch.megatron)]
     rules += [_not_at_zero(zero, found) for zero, found in problems.items() if found]
     rules += [rule for rule in (_FOLLOWS_TP, _WITHOUT_GROUPED_GEMM) if rule.name in given]
+    rules += _rules_of_pattern(given)
     if other := first.job.overridden:
         if "--padded-vocab-size" not in given:  # then it follows tp, unless the recipe has one
             other = replace(other, model=replace(other.model, padded_vocab=None))
         rules = [_applied_to(other, rule) for rule in (*rules, *rules_for(other))]
     named = tuple(rule._replace(reason=f"with extra_args, {rule.reason}") for rule in rules)
     return Terms(pins, named, overridden=other)
+
+
+def _rules_of_pattern(given: Given) -> Iterator[Rule]:
+    """Yield the rule of a hybrid's pattern, which wins over the one with our split."""
+    flag = pattern_flag(given)
+    if not flag or not given[flag]:
+        return
+    chunks = hybrid_in(text_of(given[flag][0])).chunks
+    if len(chunks) > 1:
+        reason = f"pp={{pp}} x vpp={{vpp}} must be the {len(chunks)} stages of {flag}"
+        yield Rule(flag, ("pp", "vpp"), lambda r, x: x.pp * x.vpp == len(chunks), reason)
+    else:
+        reason = f"{flag} without | needs vpp=1, and pp={{pp}} to divide its {chunks[0]} layers"
+        yield Rule(flag, ("pp", "vpp"), lambda r, x: (x.vpp == 1) & (chunks[0] % x.pp == 0), reason)
 
 
 def _pins(given: Given, read: Layout) -> Iterator[tuple[str, tuple[Any, ...]]]:

@@ -122,9 +122,18 @@ def scheduled_batches(given: Given) -> list[int]:
 def _of_ep_overlap(given: Given, release: str) -> Iterator[FlagRule]:
     if _EP_OVERLAP not in given:
         return
+    if not at_least(release, "0.18"):
+        what = "pp above 1 with multi-token prediction"
+        yield _needs(_EP_OVERLAP, what, ("pp",), lambda r, x: (x.pp > 1) | (not r.model.mtp_layers))
     if not at_least(release, "0.21"):
         yield _without_full_recompute(_EP_OVERLAP)
         return
+    yield _needs(
+        _EP_OVERLAP,
+        "a job without full recomputation, or else with at most one prediction layer",
+        ("recompute",),
+        lambda r, x: (x.recompute != FULL) | (r.model.mtp_layers <= 1),
+    )
     is_delayed = given.get("--fp8-recipe", ("delayed",)) == ("delayed",) and "--fp8-format" in given
     yield _needs(
         _EP_OVERLAP,
@@ -178,6 +187,24 @@ def _of_kernels(given: Given, release: str) -> Iterator[FlagRule]:
             "with --cp-comm-type a2a, tp={tp} x cp={cp} must divide the {model.kv_heads} KV heads",
         )
         yield FlagRule(rule)
+
+
+def _of_attention(given: Given, release: str) -> Iterator[FlagRule]:
+    """Yield the rules of the kinds of attention that take only one exchange over cp."""
+    exchange = "--cp-comm-type"
+
+    def needs(what: str, kind: str) -> FlagRule:
+        reason = f"with {what}, cp={{cp}} needs {exchange} {kind}"
+        return FlagRule(Rule(what, ("cp",), lambda r, x: x.cp == 1, reason), {exchange: (kind,)})
+
+    sinks = given.get("--softmax-type") in (("learnable",), ("off-by-one",))
+    if sinks and given.get(exchange) != ("a2a",):  # a rule of Transformer Engine's
+        yield needs("attention sinks", "a2a")
+    if given.get("--experimental-attention-variant") == ("dsa",):
+        if not at_least(release, "0.19"):
+            yield _without_cp("before Megatron-LM 0.19, sparse attention")
+        elif not set(given.get(exchange, ("p2p",))) <= {"allgather", "all_gather"}:
+            yield needs("sparse attention", "allgather")
 
 
 def _of_tp_overlap(given: Given) -> Iterator[FlagRule]:
@@ -269,4 +296,5 @@ def flag_rules(given: Given, release: str) -> list[FlagRule]:
     given = {flag: values for flag, values in given.items() if not is_ignored(flag, release)}
     rules = [each for each in _OF_SWITCHES if each.rule.name in given]
     rules += [*_of_ep_overlap(given, release), *_of_tp_overlap(given), *_of_kernels(given, release)]
+    rules += _of_attention(given, release)
     return [*rules, *_of_counts(given), *_of_batches(given), *_of_evaluation(given)]

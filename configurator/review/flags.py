@@ -45,6 +45,16 @@ class BrokenJob(NoPlanError):
         super().__init__("\n".join(f"{problem.text}." for problem in problems))
 
 
+class Unmodelled(InputError):
+    """The flags ask for something that has no cost model."""
+
+    @classmethod
+    def of(cls, found: Mapping[str, str]) -> "Unmodelled":
+        """Name each feature, with the flag or script that asks for it."""
+        listed = ", ".join(f"{what} ({shown(source)})" for what, source in found.items())
+        return cls(f"cannot be predicted: there is no cost model for {listed}.")
+
+
 @functools.cache
 def switches_of(dest: str, release: str) -> dict[str, Known]:
     """Return the flags that turn an argument on or off."""

@@ -7,11 +7,11 @@ from typing import Any
 from configurator.errors import InputError, shown
 from configurator.megatron.architecture_settings import HYBRID_PATTERN_SINCE
 from configurator.megatron.layer_patterns import HybridString, hybrid_in
-from configurator.megatron.releases import ENTRY_SCRIPTS, at_least, series
+from configurator.megatron.releases import ENTRY_SCRIPTS, OLDEST, at_least, hybrid_spec, series
 from configurator.recipes.limits import MAX_LAYERS
 from configurator.recipes.sections import Mamba
 from configurator.review.flags import Flags, Values
-from configurator.review.settings import read_section
+from configurator.review.settings import defaults_of, read_section
 from configurator.shell.launch_line import text_of
 
 PATTERN, OLD_PATTERN = "--hybrid-layer-pattern", "--hybrid-override-pattern"
@@ -19,7 +19,6 @@ MTP_PATTERN, MTP_LAYERS = "--mtp-hybrid-override-pattern", "--mtp-num-layers"
 _RATIOS = ("--hybrid-attention-ratio", "--hybrid-mlp-ratio")
 STOCK_SCRIPTS = ("pretrain_mamba.py", "pretrain_hybrid.py")
 STOCK_SPECS = ("mamba_stack_spec", "hybrid_stack_spec")
-_SPEC = ("megatron.core.models.mamba.mamba_layer_specs", STOCK_SPECS[0])
 
 
 def pattern_flag(given: Mapping[str, Values]) -> str | None:
@@ -28,6 +27,13 @@ def pattern_flag(given: Mapping[str, Values]) -> str | None:
 
 def spec_name(flags: Flags) -> str:
     return text_of((flags.given.get("--spec") or ("",))[-1])
+
+
+def first_release_of(word: str) -> str:
+    """Return the first release that has a hybrid's script, spec or marks in its pattern."""
+    if word in (STOCK_SCRIPTS[1], STOCK_SPECS[1]):
+        return "0.18"
+    return HYBRID_PATTERN_SINCE if re.fullmatch(r"[-M*E]+[|/][-M*E|/]*", word) else OLDEST
 
 
 def _asking_flag(flags: Flags) -> str | None:
@@ -68,7 +74,7 @@ def _check_letters(flags: Flags, flag: str, text: str) -> None:
         raise InputError(f"{flag} is beyond the limit of {MAX_LAYERS} layers.")
     has_marks = at_least(flags.release, HYBRID_PATTERN_SINCE)
     if stray := re.search(r"[^-M*E|/]" if has_marks else r"[^-M*E]", text):
-        since = f"; it came in {HYBRID_PATTERN_SINCE}" if stray[0] in "|/" else ""
+        since = f", before Megatron-LM {HYBRID_PATTERN_SINCE}" if stray[0] in "|/" else ""
         raise flags.broken(f"{flag} takes the letters M, *, - and E, not {shown(stray[0])}{since}")
 
 
@@ -105,11 +111,11 @@ def _check_script(flags: Flags, script_name: str) -> None:
         )
     if script_name in STOCK_SCRIPTS and not at_least(flags.release, "0.19"):
         text = f"in Megatron-LM {series(flags.release)}, {script_name} needs --spec"
-        flags.require("--spec" in flags, text, {"--spec": _SPEC})
-    flags.require(
-        script_name != STOCK_SCRIPTS[1] or at_least(flags.release, "0.18"),
-        f"{STOCK_SCRIPTS[1]} came in Megatron-LM 0.18: give megatron=0.18",
-    )
+        flags.require("--spec" in flags, text, {"--spec": tuple(hybrid_spec(flags.release))})
+    for word in (script_name, spec_name(flags)):
+        since = first_release_of(word)
+        text = f"{word} came in Megatron-LM {since}: give megatron={since}"
+        flags.require(at_least(flags.release, since), text)
 
 
 def read_hybrid(flags: Flags, script_name: str) -> HybridString | None:
@@ -153,7 +159,7 @@ def _mamba(flags: Flags, hidden: int) -> dict[str, Any]:
             )
         if heads % groups:
             raise flags.broken(f"--mamba-num-groups {groups} must divide the {heads} Mamba heads")
-    return {**mamba, "heads": heads}
+    return {**defaults_of(Mamba), **mamba, "heads": heads}
 
 
 def hybrid_values(flags: Flags, hybrid: HybridString, model: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Someone's own Megatron-LM job as a recipe, with all that is wrong with it."""
 
-import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -34,6 +33,7 @@ from configurator.review.layout import AXIS_FLAGS, degree, read_layout
 from configurator.review.logged_flags import logged_flags
 from configurator.review.model import architecture_of, model_values
 from configurator.review.script_release import assumed_release, moved_script
+from configurator.review.settings import defaults_of
 from configurator.review.start_rules import check_start, software_of
 from configurator.review.training import auxiliary_objectives, training_values
 from configurator.review.unmodelled import refuse_unmodelled
@@ -106,11 +106,7 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _built(cls: Any, values: Mapping[str, Any], path: str) -> Any:
     """Build a section of the recipe. Fields that no flag sets keep their defaults."""
-    defaults = {}
-    for each in dataclasses.fields(cls):
-        if each.default is not dataclasses.MISSING:
-            defaults[each.name] = each.default
-    return from_mapping(cls, merged(defaults, values), path)
+    return from_mapping(cls, merged(defaults_of(cls), values), path)
 
 
 def _flags_of(script: Script, edits: Edits) -> tuple[Flags, dict[str, str]]:
@@ -234,16 +230,25 @@ def _recipe(flags: Flags, script: Script, env: Mapping[str, str]) -> tuple[Recip
     return recipe, no_split
 
 
-def _layout_problems(flags: Flags, recipe: Recipe, no_split: str | None) -> list[str]:
+def _layout_problems(
+    flags: Flags, recipe: Recipe, no_split: str | None, *, is_ours: bool
+) -> list[str]:
+    # Megatron runs any split that `read_layout` has read. A recipe cannot have every one.
+    trusts_split = not is_ours and no_split is None
     skipped = {
         "expert_gpus": not recipe.model.experts,  # it would repeat the rule on the GPUs
         "interleaving_batch": GROUP_SIZE in flags,  # then a round is not pp micro-batches
+        "hybrid_even_split": not is_ours,
+        "hybrid_depth": no_split is not None,
+        **dict.fromkeys(("pipeline_depth", "interleaving_depth"), trusts_split),
+        **dict.fromkeys(megatron_bugs.WARNED_RULES, not is_ours),
     }
     rules = [rule for rule in rules_for(recipe) if not skipped.get(rule.name)]
     layouts = Layouts.of([recipe.layout])
     # Where all rules hold, `broken_rules` goes on to the split, which `no_split` explains better.
-    only_split_fails = no_split is not None and all(x.check(recipe, layouts)[0] for x in rules)
-    reasons = [] if only_split_fails else broken_rules(recipe, rules)
+    skips_split = trusts_split or no_split is not None
+    is_legal = skips_split and all(x.check(recipe, layouts)[0] for x in rules)
+    reasons = [] if is_legal else broken_rules(recipe, rules)
     if no_split:
         reasons.append(no_split)
 
@@ -264,6 +269,8 @@ def _bug_warnings(
 ) -> Iterator[str]:
     if not script.is_ours:
         yield from megatron_bugs.pipeline_warnings(flags, recipe.layout)
+        yield from megatron_bugs.gradient_warnings(flags, recipe)
+        yield from megatron_bugs.model_warnings(flags, recipe)
     # A launch file of ours that has the flag unasked is of a release that shipped no fix.
     asked_for = (*ours, *(script.stored.launch.extra_args if script.stored else ()))
     if not (script.is_ours and megatron_bugs.RESHARDABLE in asked_for):
@@ -278,6 +285,7 @@ def import_job(script: Script, edits: Edits | None = None) -> Imported:
     check_architecture(flags, recipe)
     if not script.is_ours:
         megatron_bugs.check_t5_recompute(flags, recipe)
+        megatron_bugs.check_prediction_layers(flags, recipe)
     software, ours = software_of(flags, recipe), passthrough.emitted_flags(recipe)
     passed = passthrough.passed_flags(flags, ours)
     check_notes = passthrough.tell_differences(flags, ours, passed, software)
@@ -296,7 +304,7 @@ def import_job(script: Script, edits: Edits | None = None) -> Imported:
         flags=flags.given,
         # A log shows that its own release of Megatron started.
         flag_problems=() if script.launched.kind == "log" else tuple(flags.problems),
-        layout_problems=tuple(_layout_problems(flags, recipe, no_split)),
+        layout_problems=tuple(_layout_problems(flags, recipe, no_split, is_ours=script.is_ours)),
         held={axis: flag for flag in passed for axis in passthrough.HOLDS.get(flag, ())},
         notes=(*script.launched.notes, *flags.notes, *flags.warnings),
         check_notes=tuple(check_notes),

@@ -1,6 +1,7 @@
 """The layout that Megatron's flags ask for, with its rules for splitting a pipeline."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,10 +11,11 @@ from configurator.fields import checked_as
 from configurator.layouts.rules import data_parallel
 from configurator.layouts.splits import ChunkLayers, Split
 from configurator.megatron import layer_patterns, pairs
+from configurator.megatron.releases import at_least
 from configurator.megatron.settings import LAYOUT
 from configurator.recipes.limits import Degree
 from configurator.recipes.schema import MAX_LAYERS, Layout
-from configurator.review.flags import Flags
+from configurator.review.flags import Flags, Unmodelled
 from configurator.review.hybrids import MTP_LAYERS, pattern_flag
 from configurator.review.settings import read_config
 
@@ -36,7 +38,7 @@ def degree(flags: Flags, axis: str) -> int | None:
     return number and int(checked_as(AXIS_FLAGS[axis], number, Degree))
 
 
-def _by_rank(chunks: Sequence[int], flag: str | None, layers: int, pp: int) -> ChunkLayers:
+def _by_rank(chunks: Sequence[int], flag: str, layers: int, pp: int) -> ChunkLayers:
     if len(chunks) % pp:
         raise _NoSplit(f"pp={pp} must divide the {len(chunks)} stages of {flag}")
     if sum(chunks) != layers:
@@ -46,6 +48,8 @@ def _by_rank(chunks: Sequence[int], flag: str | None, layers: int, pp: int) -> C
 
 def _from_string(flags: Flags, text: str, layers: int, mtp_layers: int, pp: int) -> Split:
     chunks = layer_patterns.chunks_in(text)
+    if chunks is None and re.search(r"m[\d*]*\|\|+L$", text.replace(",", "")):
+        raise Unmodelled.of({"empty stages between prediction layers and loss": LAYOUT_STRING})
     if chunks is None:
         raise _NoSplit(
             f"{LAYOUT_STRING} {shown(text)} must be E, then t and |, then any m in one stage, "
@@ -57,6 +61,8 @@ def _from_string(flags: Flags, text: str, layers: int, mtp_layers: int, pp: int)
         raise _NoSplit(f"{LAYOUT_STRING} has {listed} m, and {MTP_LAYERS} is {mtp_layers}")
     if before_loss and pp == 1:
         raise _NoSplit(f"{LAYOUT_STRING} must have m in the last virtual stage of a rank")
+    if before_loss and mtp_layers and pp == 2:
+        raise Unmodelled.of({"prediction layers on the first rank": LAYOUT_STRING})
     return Split(by_rank, before_loss and mtp_layers > 0)
 
 
@@ -106,7 +112,10 @@ def _split(flags: Flags, model: Mapping[str, Any], stages: Sequence[int], pp: in
         where = " that has | in its pattern" if others[0] in UNEVEN else ""
         raise _NoSplit(f"a hybrid{where} cannot go with {' and '.join(others)}")
     if len(stages) > 1:
-        return Split(_by_rank(stages, pattern_flag(flags.given), layers, pp))
+        by_rank = _by_rank(stages, flag := str(pattern_flag(flags.given)), layers, pp)
+        if 0 in stages:
+            raise Unmodelled.of({"a stage without layers in a hybrid": flag})
+        return Split(by_rank)
     if not (text := flags.value(LAYOUT_STRING)):
         return Split(_from_counts(flags, layers, pp))
     if len(given) > 1:
@@ -122,7 +131,7 @@ def _zero(flags: Flags) -> int:
     return zero
 
 
-def _recompute(flags: Flags, chunks: ChunkLayers) -> tuple[str, int | None]:
+def _recompute(flags: Flags, chunks: ChunkLayers, *, is_hybrid: bool) -> tuple[str, int | None]:
     method, count = flags.value("--recompute-method"), flags.count("--recompute-num-layers")
     granularity = flags.value("--recompute-granularity")
     granularity = "selective" if flags.switch("--recompute-activations") else granularity
@@ -142,6 +151,9 @@ def _recompute(flags: Flags, chunks: ChunkLayers) -> tuple[str, int | None]:
             "--recompute-num-layers": (f"{count or 1}",),
         },
     )
+    if is_hybrid and not at_least(flags.release, "0.18"):
+        flags.warnings.append("Before Megatron-LM 0.18, a hybrid ignores full recomputation.")
+        return "none", None
     if method == "uniform" and count and count > 1:
         flags.require(
             not any(size % count for size in sizes),
@@ -172,7 +184,7 @@ def read_layout(
         chunks, mtp_before_loss = _split(flags, model, hybrid_stages, pp)
     except _NoSplit as error:
         no_split = str(error)
-    recompute, recompute_layers = _recompute(flags, chunks)
+    recompute, recompute_layers = _recompute(flags, chunks, is_hybrid=bool(hybrid_stages))
     layout = Layout(
         tp=tp,
         pp=pp,

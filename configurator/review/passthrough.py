@@ -42,14 +42,16 @@ _WORTH_TELLING = (
     *("--overlap-grad-reduce", "--tp-comm-overlap", "--transformer-impl", "--moe-router-dtype"),
     *("--accumulate-allreduce-grads-in-fp32", "--bf16", "--tokenizer-hf-use-fast"),
     *("--legacy-tokenizer", "--tokenizer-special-tokens"),
+    *("--dsa-indexer-loss-coeff", "--dsa-indexer-use-sparse-loss", "--dsa-kernel-backend"),
 )
 _COSTLY = re.compile(
     "fusion|offload|cuda-graph|overlap|recompute|fp8-wgrad|ddp-|fsdp|nccl|sharp|tp-comm|capacity|deepep|"
     "dispatcher|dtype|precision-aware|fp32|in-bf16|layers-bf16|wgrad|saved-activations|cp-comm|"
     "hierarchical|hybrid-context|optimizer$|optimizer-instances|deterministic|empty-unused|"
     "microbatch-group|tp-pp-dp|window|^--spec$|scatter-gather|lm-cross-entropy|persist-layer|"
-    "reset-attention|jit-fuser|group-topk|grouped|dynamic-context|mlp-chunks|op-fuser|paged-stash|"
-    "megakernel|varlen|sequence-packing|fp8-output|rmsnorm-impl"
+    "reset-attention|jit-fuser|grouped|dynamic-context|mlp-chunks|op-fuser|paged-stash|"
+    "megakernel|varlen|sequence-packing|fp8-output|rmsnorm-impl|score-function|softmax-type|"
+    "mem-eff|kernel-backend|mtp-detach|early-backward|linear-cp|dense-attn"
 )
 # Flags that suit only some layouts, and the axes that therefore stay as the script has them.
 HOLDS = {

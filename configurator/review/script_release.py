@@ -1,9 +1,12 @@
 """The release of Megatron that a script or a log is read as."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import Any
 
 from configurator.errors import shown
+from configurator.megatron.architecture_settings import INDEXER_VARIANT
 from configurator.megatron.known_flags import (
     flags_of_any_release,
     gone_flags,
@@ -17,9 +20,12 @@ from configurator.megatron.releases import (
     at_least,
     entry_script,
     releases_before,
+    releases_from,
     series,
 )
 from configurator.recipes.schema import MEGATRON_RELEASES
+from configurator.review import hybrids
+from configurator.review.attention import INDEXER_BUILT_SINCE, VARIANT
 from configurator.shell.launch_line import Launched, text_of
 
 
@@ -38,16 +44,28 @@ def moved_script(entry: str) -> str | None:
     return next((path for path in paths if f"/{entry}".endswith(f"/{path}")), None)
 
 
+def _later_parts(entry: str, words: Sequence[str]) -> list[tuple[str, str]]:
+    """Return the first release of what a script has beside its flags' names, the latest first."""
+    values = [word.rpartition("=")[2] for word in (PurePosixPath(entry).name, *words)]
+    parts = [(since, x) for x in values if (since := hybrids.first_release_of(x)) != OLDEST]
+    if (VARIANT, INDEXER_VARIANT) in itertools.pairwise(words):
+        parts.append((INDEXER_BUILT_SINCE, "sparse attention"))
+    if moved := moved_script(entry):
+        releases = (
+            x for x in MEGATRON_RELEASES for y in ENTRY_SCRIPTS if entry_script(y, x) == moved
+        )
+        parts.append((next(releases), moved))
+    return sorted(parts, key=lambda part: len(releases_from(part[0])))
+
+
 def _release_of_script(launched: Launched) -> tuple[str, str]:
     """Return the oldest release that suits a script, and what the one before it lacks."""
     words = list(map(text_of, launched.words))
     release = oldest_release(words)
-    if moved := moved_script(text_of(launched.entry_point or "").strip("\"'")):
-        first = next(
-            x for x in MEGATRON_RELEASES for y in ENTRY_SCRIPTS if entry_script(y, x) == moved
-        )
+    for since, what in _later_parts(text_of(launched.entry_point or "").strip("\"'"), words):
+        first = releases_from(since)[0]
         if not at_least(release, first) and not gone_flags(words, first):
-            return first, moved
+            return first, what
     if release == OLDEST:
         return release, ""
     still_gone, previous = gone_flags(words, release), releases_before(release)[-1]

@@ -1,7 +1,7 @@
 """The table of Megatron's settings, run backwards: from flags to the fields of a recipe."""
 
 from collections.abc import Iterable
-from dataclasses import is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -26,9 +26,13 @@ def _value(flags: Flags, setting: Setting, key: str = "", kind: type | None = No
     return flags.value(flag, key, for_verdict=setting.is_costed)
 
 
-def read_config(flags: Flags, fields: Iterable[str]) -> Config:
+def defaults_of(cls: Any) -> dict[str, Any]:
+    return {field.name: field.default for field in fields(cls) if field.default is not MISSING}
+
+
+def read_config(flags: Flags, names: Iterable[str]) -> Config:
     """Return the values of these settings, for one of `pairs` to interpret."""
-    return {field: _value(flags, SETTINGS[field]) for field in fields}
+    return {field: _value(flags, SETTINGS[field]) for field in names}
 
 
 def read_section(flags: Flags, path: str, cls: Any, model: dict[str, Any]) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 import re
 
-from configurator.errors import InputError, shown
+from configurator.errors import shown
 from configurator.megatron import pairs
 from configurator.review import hybrids
 from configurator.review.attention import GATED_DELTA_VARIANTS, VARIANT
-from configurator.review.flags import Flags
+from configurator.review.flags import Flags, Unmodelled
 from configurator.review.layer_lists import LAYERS_WITHOUT_ROPE
 from configurator.review.layout import AXIS_FLAGS
 
@@ -63,19 +63,13 @@ _HYBRID_LETTERS = {
 }
 
 
-class Unmodelled(InputError):
-    """The flags ask for something that has no cost model."""
-
-
 def refuse_unmodelled(flags: Flags, script_name: str) -> None:
     found = _of_every_release(flags, script_name) or _of_later_releases(flags)
     if found := found or _of_combinations(flags, script_name):
-        listed = ", ".join(f"{what} ({shown(source)})" for what, source in found.items())
-        raise Unmodelled(f"cannot be predicted: there is no cost model for {listed}.")
+        raise Unmodelled.of(found)
 
 
 def _of_every_release(flags: Flags, script_name: str) -> dict[str, str]:
-    """Return each unmodelled feature, with the flag or script that asks for it."""
     found = {
         what: flag
         for what, names in _UNMODELLED_FLAGS.items()
