@@ -10,7 +10,14 @@ tokens). V2 had two more balance losses, by device.
 from dataclasses import replace
 from typing import Any
 
-from configurator.recipes.family import BILLION, TINY_MODEL, TINY_TRAINING, Family, Size
+from configurator.recipes.family import (
+    BILLION,
+    MIN_EXPERT_LAYERS,
+    TINY_MODEL,
+    TINY_TRAINING,
+    Family,
+    Size,
+)
 from configurator.recipes.llama import BLOCK
 from configurator.recipes.sections import Indexer, LatentAttention, RopeScaling, Router
 from configurator.recipes.yarn import yarn_softmax_factor
@@ -120,5 +127,6 @@ FAMILY = Family(
     },
     template="deepseek_v3",
     published_sizes={16: "deepseek_v2_lite", 236: "deepseek_v2", 671: "deepseek_v3"},
+    min_layers=MIN_EXPERT_LAYERS,
 )
 pretrain_recipe = FAMILY.pretrain_recipe

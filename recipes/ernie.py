@@ -5,7 +5,7 @@ length of the 300B's schedule there; the 21B takes them and the batch from the 3
 the rate until near the end, where ours is a cosine, and added a loss on the router that we lack.
 """
 
-from configurator.recipes.family import BILLION, Family, Size
+from configurator.recipes.family import BILLION, MIN_EXPERT_LAYERS, Family, Size
 from configurator.recipes.llama import BLOCK
 from configurator.recipes.sections import Router
 
@@ -37,5 +37,6 @@ FAMILY = Family(
     },
     template="ernie45_21b_a3b",
     published_sizes={21: "ernie45_21b_a3b", 300: "ernie45_300b_a47b"},
+    min_layers=MIN_EXPERT_LAYERS,
 )
 pretrain_recipe = FAMILY.pretrain_recipe

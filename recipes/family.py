@@ -11,6 +11,9 @@ from configurator.recipes.hardware import DEFAULT_GPU, cluster_of
 from configurator.recipes.schema import Layout, Model, Recipe, Training
 
 BILLION, TRILLION = 10**9, 10**12
+MIN_LAYERS = 6  # with fewer, a model is mostly its embeddings
+# With fewer, one layer of experts more or less can be over a tenth of a model, and miss its size.
+MIN_EXPERT_LAYERS = 12
 
 # Presets that train in seconds. 1024 entries need no padding up to tp 8.
 TINY_MODEL: dict[str, Any] = {"vocab": 1024, "max_positions": 64}
@@ -51,6 +54,7 @@ class Family:
     template: str  # the preset that other sizes are scaled from, and the default
     published_sizes: Mapping[float, str] = field(default_factory=dict)
     why_no_size: str | None = None  # None: other sizes are derived from the template
+    min_layers: int = MIN_LAYERS  # a size takes a narrower band rather than fewer
     bands: tuple[Band, ...] = DECODER_BANDS
     # NeMo's corrections to the rule of thumb, for a vocabulary that dominates small models.
     budget_size_factor: float = 1.0

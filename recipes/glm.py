@@ -11,7 +11,15 @@ from typing import Any
 
 from configurator.recipes.bands import bands_with_head_dim
 from configurator.recipes.deepseek import BIASED_SIGMOID
-from configurator.recipes.family import BILLION, TINY_MODEL, TINY_TRAINING, TRILLION, Family, Size
+from configurator.recipes.family import (
+    BILLION,
+    MIN_EXPERT_LAYERS,
+    TINY_MODEL,
+    TINY_TRAINING,
+    TRILLION,
+    Family,
+    Size,
+)
 from configurator.recipes.llama import BLOCK
 from configurator.recipes.sections import Indexer, LatentAttention
 
@@ -89,5 +97,6 @@ FAMILY = Family(
     template="glm45",
     published_sizes={30: "glm47_flash", 106: "glm45_air", 355: "glm45", 744: "glm5"},
     bands=bands_with_head_dim(128),
+    min_layers=MIN_EXPERT_LAYERS,
 )
 pretrain_recipe = FAMILY.pretrain_recipe

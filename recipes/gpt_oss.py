@@ -6,7 +6,14 @@ Its training settings are not published; these are Llama 2's, at the length that
 from dataclasses import replace
 
 from configurator.recipes.bands import bands_with_head_dim
-from configurator.recipes.family import TINY_MODEL, TINY_TRAINING, TRILLION, Family, Size
+from configurator.recipes.family import (
+    MIN_EXPERT_LAYERS,
+    TINY_MODEL,
+    TINY_TRAINING,
+    TRILLION,
+    Family,
+    Size,
+)
 from configurator.recipes.llama import BLOCK
 from configurator.recipes.sections import RopeScaling
 
@@ -60,5 +67,6 @@ FAMILY = Family(
         120: "gpt_oss_120b",
     },
     bands=bands_with_head_dim(64),
+    min_layers=MIN_EXPERT_LAYERS,
 )
 pretrain_recipe = FAMILY.pretrain_recipe

@@ -5,7 +5,7 @@ or learning rate; these are those of our Qwen3-235B.
 """
 
 from configurator.recipes.deepseek import BIASED_SIGMOID
-from configurator.recipes.family import BILLION, Family, Size
+from configurator.recipes.family import BILLION, MIN_EXPERT_LAYERS, Family, Size
 from configurator.recipes.llama import BLOCK
 
 FAMILY = Family(
@@ -34,5 +34,6 @@ FAMILY = Family(
     rows={"minimax_m2": Size(62, 3072, 48, 8, 1536, 1.5e-4)},
     template="minimax_m2",
     published_sizes={230: "minimax_m2"},
+    min_layers=MIN_EXPERT_LAYERS,
 )
 pretrain_recipe = FAMILY.pretrain_recipe

@@ -9,7 +9,6 @@ from configurator.errors import InputError
 from configurator.fields import checked, field_types, merged, patched
 from configurator.recipes.layers import DENSE, layer_kinds
 from configurator.recipes.schema import Model
-from configurator.recipes.sections import Router
 from configurator.recipes.yarn import latent_mscales, yarn_softmax_factor
 
 DEFAULT_TOP_K = 2
@@ -44,6 +43,7 @@ def check_fields(section: str, changes: Fields, cls: Any) -> None:
 def with_overrides(model: Model, changes: Fields) -> Model:
     """Return the model with `changes`. Fields that moved in step in `model` still do."""
     check_fields("model", changes, Model)
+    changes = {name: _plain(value) for name, value in changes.items()}
     if model.hybrid_pattern or changes.get("hybrid_pattern"):
         changes = {**_hybrid_following(model, changes), **changes}
     following = _attention_following(model, changes) | _experts_following(model, changes)
@@ -57,13 +57,13 @@ def with_overrides(model: Model, changes: Fields) -> Model:
         following["mtp_shared"] = False
     for name, qualifiers in _QUALIFIERS.items():
         if getattr(model, name) and not changes.get(name, True):
-            following |= {x: _default_of(x) for x in qualifiers.split()}
+            following |= {x: _plain(getattr(Model, x)) for x in qualifiers.split()}
     return patched(model, merged(following, changes), "model")
 
 
-def _default_of(name: str) -> Any:
-    default = getattr(Model, name)
-    return asdict(default) if isinstance(default, Router) else default
+def _plain(value: Any) -> Any:
+    """Return a section as its fields, and any other value as it is."""
+    return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
 
 
 def _attention_following(model: Model, changes: Fields) -> dict[str, Any]:

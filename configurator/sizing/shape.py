@@ -1,6 +1,5 @@
 """From a size to a shape: width from NeMo's bands, depth from the exact count."""
 
-import bisect
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 from configurator.errors import InputError
 from configurator.recipes.bands import Band
 from configurator.recipes.catalog import family_named
-from configurator.recipes.family import Family, Preset
+from configurator.recipes.family import MIN_LAYERS, Family, Preset
 from configurator.recipes.schema import MAX_LAYERS, Model
 from configurator.sizing.counts import active_parameters, parameters
 from configurator.sizing.overrides import (
@@ -21,7 +20,6 @@ from configurator.sizing.overrides import (
 )
 
 SIZE_TOLERANCE = 0.05
-MIN_BLOCKS = 6  # with fewer, a model is mostly its embeddings
 NARROW_WIDTHS = (512, 384, 256, 192, 128, 64)  # below the first band, with heads of 64
 MAX_HIDDEN = 65536
 
@@ -106,8 +104,9 @@ def sized_model(
     else:
         model = _widest_with_enough_layers(family, band, block, billions)
         if model.hidden != band.hidden:
+            few = "almost no" if family.min_layers == MIN_LAYERS else "too few"
             notes = (
-                f"Hidden size {band.hidden} would leave almost no layers beside the embeddings, "
+                f"Hidden size {band.hidden} would leave {few} layers beside the embeddings, "
                 f"so it is {model.hidden}.",
             )
     if size_error(model, billions) > 0.5:
@@ -171,6 +170,9 @@ class FamilyBlock(NamedTuple):
             kv_rank = min(latent.kv_rank, _aligned(hidden / 4))
             latent = replace(latent, q_rank=q_rank, kv_rank=kv_rank)
             head_dim = head_dim or template.head_dim
+        ffn = band.ffn or scaled(template.ffn)
+        if template.dense_layers:  # too few to matter for the size, so they may as well split well
+            ffn = _aligned(ffn, 256)
         expert_ffn = template.expert_ffn and scaled(template.expert_ffn)
         kv_heads = heads
         if template.kv_heads != template.heads:
@@ -183,7 +185,7 @@ class FamilyBlock(NamedTuple):
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim or band.head_dim or _head_size(hidden, heads, template),
-            ffn=band.ffn or scaled(template.ffn),
+            ffn=ffn,
             expert_ffn=expert_ffn,
             shared_expert_ffn=shared_ffn_beside(template, expert_ffn or 0),
             latent_attention=latent,
@@ -197,9 +199,8 @@ class FamilyBlock(NamedTuple):
         template, fixed = self.template, self.fixed
         if layers is None:
             return {}
-        if fixed.keys() & FFN_PLACEMENT or not (
-            template.dense_layers and fixed.get("experts", True)
-        ):
+        is_open = fixed.get("experts", True) and not fixed.keys() & FFN_PLACEMENT
+        if not (template.dense_layers and is_open):
             return {"layers": layers}
         share = round(template.dense_layers * layers / template.layers)
         return {"layers": layers, "dense_layers": min(max(share, 1), layers - 1)}
@@ -214,9 +215,8 @@ class FamilyBlock(NamedTuple):
         def excess(layers: int) -> float:
             return count(at_depth(layers)) / (billions * 1e9) - 1
 
-        depths = range(min(self.fixed.get("dense_layers", 0) + 1, MAX_LAYERS), MAX_LAYERS + 1)
-        low = bisect.bisect_left(depths, -SIZE_TOLERANCE, key=excess)
-        high = bisect.bisect_right(depths, SIZE_TOLERANCE, key=excess)
+        depths = range(min(self.fixed.get("dense_layers", 0) + 1, MAX_LAYERS - 1), MAX_LAYERS + 1)
+        low, high = (_count_below(x, depths, excess) for x in (-SIZE_TOLERANCE, SIZE_TOLERANCE))
         if close := depths[low:high]:
             most = max(map(_divisor_count, close))
             best = [layers for layers in close if _divisor_count(layers) == most]
@@ -225,8 +225,24 @@ class FamilyBlock(NamedTuple):
         return at_depth(min(best, key=lambda layers: abs(excess(layers))))
 
 
-def _aligned(width: float) -> int:
-    return max(64, round(width / 64) * 64)
+def _count_below(limit: float, depths: range, value: Callable[[int], float]) -> int:
+    """Return at how many depths a growing value is below a limit.
+
+    It grows almost in a straight line, so a guess and a few steps cost less than a bisection.
+    """
+    near = depths[:64]
+    slope = (value(near[-1]) - value(near[0])) / (len(near) - 1)
+    guess = (limit - value(near[0])) / slope if slope else 0
+    count = math.ceil(min(max(guess, 0), len(depths)))
+    while count and value(depths[count - 1]) >= limit:
+        count -= 1
+    while count < len(depths) and value(depths[count]) < limit:
+        count += 1
+    return count
+
+
+def _aligned(width: float, multiple: int = 64) -> int:
+    return max(round(width / multiple), 1) * multiple
 
 
 def _head_size(hidden: int, heads: int, template: Model) -> int:
@@ -307,6 +323,6 @@ def _widest_with_enough_layers(
 ) -> Model:
     for narrower in _narrower_bands(family, band):
         model = block.settle_depth(block.at(narrower), billions)
-        if model.layers + model.decoder_layers >= MIN_BLOCKS:
+        if model.layers + model.decoder_layers >= family.min_layers:
             break
     return model
