@@ -96,10 +96,10 @@ def _state(shard: Shard, stages: Stages) -> tuple[Column, Column, Column, Column
 
 
 def state_bytes(shard: Shard, dense: Number, expert: Number) -> Number:
-    """Return the bytes of so many parameters with their gradients and sharded optimizer state."""
+    """Return the least bytes of so many parameters in a pipeline, with all of their state."""
     job, sharded = shard.job, dense / shard.replicas + expert / shard.expert_replicas
-    optimizer = sharded * (ADAM_MOMENT_BYTES + FP32_BYTES)
-    return (dense + expert) * (job.value_bytes + job.grad_bytes) + optimizer
+    optimizer = sharded * (ADAM_MOMENT_BYTES + FP32_BYTES * (job.value_bytes < FP32_BYTES))
+    return (dense + expert) * (job.value_bytes - job.fp8 + job.grad_bytes) + optimizer
 
 
 def loss_bytes(shard: Shard) -> Number:
@@ -130,7 +130,7 @@ def _transformers_memory(shard: Shard, model: Model) -> list[Number]:
         *(state.weights, state.gradients, state.optimizer, activations, logits),
         standing + transient - activations - logits,
         FRAGMENTATION * transient + TEMPORARY_FRAGMENTATION * temporary,
-        _process_bytes(job) + np.where(job.on_cpu, 0, COMMUNICATOR_BYTES) * (job.gpus > 1),
+        process_bytes(job) + np.where(job.on_cpu, 0, COMMUNICATOR_BYTES) * (job.gpus > 1),
     ]
 
 
@@ -183,7 +183,7 @@ def _megatron_memory(shard: Shard, stages: Stages) -> list[Number]:
     )
     groups = 1 + (x.tp > 1) + (x.cp > 1) + 2 * (x.pp > 1) + (x.ep > 1) + (x.etp > 1)
     cuda = (
-        _process_bytes(job)
+        process_bytes(job)
         + np.where(job.on_cpu, 0, COMMUNICATOR_BYTES) * groups * (job.gpus > 1)
         + shard.overlaps_tp * _user_buffer_bytes(shard)
     )
@@ -212,7 +212,7 @@ def _stand_in_gradient_bytes(shard: Shard) -> Number:
     return shard.job.value_bytes * shard.parameters(list(shapes.values())).split
 
 
-def _process_bytes(job: Job) -> Number:
+def process_bytes(job: Job) -> Number:
     return np.where(job.on_cpu, CPU_PROCESS_BYTES, CUDA_CONTEXT_BYTES)
 
 
@@ -240,4 +240,4 @@ def memory_floor_bytes(shard: Shard) -> Column:
     kinds = [layer_bytes(shard, layer) for layer in job.stack.kinds]
     inputs = summed(stage.layers, [kind.checkpoint for kind in kinds])
     one_layer = np.min([kind.saved - kind.checkpoint for kind in kinds], axis=0)
-    return np.ravel(sum(_state(shard, stage)[:3]) + inputs + one_layer + _process_bytes(job))
+    return np.ravel(sum(_state(shard, stage)[:3]) + inputs + one_layer + process_bytes(job))

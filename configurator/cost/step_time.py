@@ -8,6 +8,7 @@ import numpy as np
 from configurator.blocks.ops import Number
 from configurator.cost import deepspeed
 from configurator.cost.constants import Constants
+from configurator.cost.job import Job
 from configurator.cost.layer_time import LayerTime, Timer
 from configurator.cost.network import Group, exposed_seconds
 from configurator.cost.shard import Shard
@@ -62,7 +63,8 @@ def step_time(shard: Shard, stages: Stages, constants: Constants) -> StepTime:
     # Each round waits for its slowest chunk, which may be the one with the embedding or the loss.
     early, last = heaviest(stages.early_rounds, seconds), heaviest(stages.last_round, seconds)
     rounds_seconds = summed(early + last, seconds)
-    hop = _pipeline_hop_seconds(shard, c, rounds_seconds)
+    # Only the interleaved schedule sends while it computes.
+    hop = pipeline_hop_seconds(shard, c, (x.vpp > 1) * rounds_seconds / x.vpp)
     spared_hop = hop / 2  # the chunks at the ends have only one neighbour
     to_embedding = stages.embedding_chunk - heaviest(stages.first_round, seconds)
     to_loss = stages.loss_chunk - last
@@ -107,16 +109,14 @@ def _pipeline_group(shard: Shard, constants: Constants) -> Group:
     return Group(shard, constants, pp, np.maximum(shard.job.gpus // pp, 1))
 
 
-def _pipeline_hop_seconds(shard: Shard, c: Constants, period: Number) -> Number:
-    """Return the time to send one chunk's activations forward and their gradients back."""
+def pipeline_hop_seconds(shard: Shard, c: Constants, cover: Number) -> Number:
+    """Return the time to send a chunk's activations and gradients, beside `cover` s of work."""
     job, x = shard.job, shard.layouts
     sent = job.stack.hidden_states
     boundary_bytes = shard.rows(sent) * sent.width * job.value_bytes
     boundary_bytes = boundary_bytes / np.where(job.traits.slices_pipeline_sends, shard.tp, shard.sp)
     sending = 2 * _pipeline_group(shard, c).send_seconds(boundary_bytes)
-    # Only the interleaved schedule sends while it computes.
-    hidden = c.pp_hidden * (x.vpp > 1) * np.minimum(sending, period / x.vpp)
-    return sending - hidden + c.chunk_launch_seconds * (x.pp > 1)
+    return exposed_seconds(sending, cover, c.pp_hidden) + c.chunk_launch_seconds * (x.pp > 1)
 
 
 def _tied_embedding_seconds(shard: Shard, c: Constants) -> Number:
@@ -174,5 +174,9 @@ def time_floor_seconds(shard: Shard, constants: Constants) -> Column:
     work = summed(job.stack.counts, seconds) + sum(end.total.both for end in timer.ends())
     most_chunks = np.where(shard.microbatches % x.pp == 0, (len(job.stack.order) + 2) // x.pp, 1)
     turns = shard.microbatches + (x.pp - 1) / np.maximum(most_chunks, 1)
-    slowdown = constants.pace * (1 + constants.straggler_share * np.log2(job.gpus))
-    return np.asarray(work / x.pp * turns * slowdown)
+    return np.asarray(work / x.pp * turns * slowdown(job, constants))
+
+
+def slowdown(job: Job, constants: Constants) -> Number:
+    """Return the factor by which the cluster's pace and its stragglers lengthen a step."""
+    return constants.pace * (1 + constants.straggler_share * np.log2(job.gpus))

@@ -44,7 +44,6 @@ def _lightened(sums: Sequence[Sums], bounds: Bounds, others: Sequence[_Limit] = 
     """Return the bounds, within other limits, whose heaviest chunk is as light as it can be."""
     chunks, units = len(bounds) - 1, bounds[-1]
     too_little, enough = 0, _heaviest(sums, bounds)
-    bounds = _filled([_Limit(sums, enough), *others], chunks, units) or bounds
     most = enough - 1  # often there is nothing to gain, which one try shows
     while too_little < most:
         if lighter := _filled([_Limit(sums, most), *others], chunks, units):
@@ -62,8 +61,12 @@ def _evenly(chunks: int, units: int) -> Bounds:
 def fastest_rounds(seconds: Sums, pp: int, vpp: int) -> Bounds:
     """Return an interleaved split. Round by round from the last, its slowest chunk is least."""
     bounds, sums = _evenly(pp * vpp, len(seconds) - 1), [seconds] * (pp * vpp)
+    slowest = _heaviest(sums, bounds)
+    bounds = _filled([_Limit(sums, slowest)], pp * vpp, bounds[-1]) or bounds
     for chunks in range(pp * vpp, 0, -pp):
-        bounds[: chunks + 1] = _lightened(sums, bounds[: chunks + 1])
+        if faster := _filled([_Limit(sums, slowest - 1)], chunks, bounds[chunks]):
+            bounds[: chunks + 1] = _lightened(sums, faster)
+            slowest = _heaviest(sums, bounds[: chunks + 1])
     return bounds
 
 

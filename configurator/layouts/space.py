@@ -83,6 +83,9 @@ class Space:
         single = [axis for axis in AXES if len(self.values[axis]) == 1]
         return self._extended(Layouts(), [*single, *COARSE_AXES])
 
+    def interleaved(self, coarse: Layouts) -> Layouts:
+        return self._extended(coarse, ["vpp"])
+
     def refined(self, coarse: Layouts) -> Layouts:
         return self._extended(coarse, FINE_AXES)
 

@@ -13,6 +13,7 @@ import numpy as np
 from configurator.cost.constants import Values, constants_for
 from configurator.cost.memory import memory, memory_floor_bytes
 from configurator.cost.shard import Shard
+from configurator.cost.split_floors import SplitFloors
 from configurator.cost.splitting import Loads, loads_of, split_options
 from configurator.cost.stages import Stages, stages_of
 from configurator.cost.step_time import step_time, time_floor_seconds
@@ -25,6 +26,7 @@ from configurator.recipes.schema import MAX_LAYERS, Recipe
 
 TIGHT_SHARE = 0.95  # of the card: above it, the memory model's error could decide the fit
 BATCH_ROWS = 10_000  # layouts costed at once: enough for NumPy, and small enough for the cache
+BOUNDED_ROWS = 50 * BATCH_ROWS  # layouts whose splits are bounded at once
 HEAP_KEPT_BYTES = 30 * 2**20
 
 
@@ -49,6 +51,7 @@ class Search:
         self._split_numbers: dict[int, range] = {}
         self._loads: dict[int, Loads | None] = {}  # by pp
         self._tries_partial_recompute = "recompute_layers" not in pins
+        self._lowest_zero = min(self.space.values["zero"])  # which allows the most overlap
         self._coarse = self.space.coarse()
 
     def any_legal(self) -> bool:
@@ -59,25 +62,47 @@ class Search:
         """The `count` fastest and all within `margin` of the first, sorted; None if none fits."""
         rows = np.arange(len(self._coarse))
         floors = np.zeros(len(rows))
-        if self._rows_after_refining.sum() > BATCH_ROWS:
+        is_large = self._rows_after_refining.sum() > BATCH_ROWS
+        if is_large:
             floors = self._time_floors
             rows = rows[floors < np.inf]
         found: list[Layouts] = []
         limit = np.inf
-        for batch in self._batches(rows[np.argsort(floors[rows], kind="stable")]):
+        by_split = is_large and self.job.stack.is_mixed and not self.job.transformers_model
+        in_order = rows[np.argsort(floors[rows], kind="stable")]
+        for batch in self._batches(in_order, BOUNDED_ROWS if by_split else BATCH_ROWS):
             if floors[batch[0]] > limit:
                 break
-            fitting = self._fitting(self._coarse.select(batch[floors[batch] <= limit]))
-            found += [] if fitting is None else [fitting]
-            if sum(map(len, found)) >= count:
-                best = Layouts.joined(found)
-                in_order = np.sort(best.seconds)
-                limit = max(in_order[count - 1], in_order[0] * (1 + margin))
-                found = [best.select(best.seconds <= limit * (1 + 1e-8))]
+            table = self._coarse.select(batch).replace(floor=floors[batch])
+            table = table.select(table.floor <= limit)
+            for part in self._parts_by_split_floor(table) if by_split else [table]:
+                if part.floor[0] > limit:
+                    break
+                fitting = self._fitting(part.select(part.floor <= limit))
+                found += [] if fitting is None else [fitting]
+                if sum(map(len, found)) >= count:
+                    best = Layouts.joined(found)
+                    seconds = np.sort(best.seconds)
+                    limit = max(seconds[count - 1], seconds[0] * (1 + margin))
+                    found = [best.select(best.seconds <= limit * (1 + 1e-8))]
         if not found:
             return None
         best = Layouts.joined(found)
         return best.select(np.lexsort((best.peak_bytes, _rounded(best.seconds))))
+
+    def _parts_by_split_floor(self, coarse: Layouts) -> list[Layouts]:
+        """Return the rows with each of their vpps and a closer `floor`, in batches by that."""
+        shard = Shard(self.job, coarse.replace(zero=np.full(len(coarse), self._lowest_zero)))
+        floors = SplitFloors(shard, self.constants)
+        table = self.space.interleaved(coarse.replace(origin=np.arange(len(coarse))))
+        keys = _pipeline_keys(table)
+        for key in np.unique(keys[table.pp > 1]):
+            rows, numbers = np.flatnonzero(keys == key), self._splits_of(int(key))
+            each = [floors.seconds(self.splits[n], table.origin[rows]) for n in numbers]
+            table.floor[rows] = np.min(each, axis=0) * (1 - 1e-9)
+        in_order = np.argsort(table.floor, kind="stable")[: np.isfinite(table.floor).sum()]
+        size = BATCH_ROWS // (len(self.space.values["zero"]) * len(self.space.values["recompute"]))
+        return [table.select(rows) for rows in _slices(in_order, size)]
 
     def could_reach(self, step_seconds: float) -> bool:
         """Quick, and never false where some layout that fits is as fast."""
@@ -111,8 +136,8 @@ class Search:
         vpps = np.where(pp > 1, np.minimum(self.job.stack.depth // pp + 1, len(values["vpp"])), 1)
         return np.asarray(vpps * len(values["zero"]) * len(values["recompute"]))
 
-    def _batches(self, rows: Column) -> Iterator[Column]:
-        numbers = np.cumsum(self._rows_after_refining[rows]) // BATCH_ROWS
+    def _batches(self, rows: Column, layouts: int | None = None) -> Iterator[Column]:
+        numbers = np.cumsum(self._rows_after_refining[rows]) // (layouts or BATCH_ROWS)
         return (
             batch for batch in np.split(rows, np.flatnonzero(np.diff(numbers)) + 1) if len(batch)
         )
@@ -120,7 +145,7 @@ class Search:
     @cached_property
     def _memory_floors(self) -> Column:
         floors = np.full(len(self._coarse), np.inf)
-        for part in _slices(np.arange(len(floors))):
+        for part in _slices(np.arange(len(floors)), BATCH_ROWS):
             for zero in self.space.values["zero"]:
                 floor = memory_floor_bytes(self._coarse_shard(part, zero))
                 floors[part] = np.minimum(floors[part], floor)
@@ -130,9 +155,10 @@ class Search:
     def _time_floors(self) -> Column:
         """Infinite where no refinement can fit."""
         floors = np.full(len(self._coarse), np.inf)
-        for part in _slices(np.flatnonzero(self._memory_floors <= self.job.memory_bytes)):
-            # The lowest stage allows the most overlap.
-            shard = self._coarse_shard(part, min(self.space.values["zero"]))
+        for part in _slices(
+            np.flatnonzero(self._memory_floors <= self.job.memory_bytes), BATCH_ROWS
+        ):
+            shard = self._coarse_shard(part, self._lowest_zero)
             floors[part] = time_floor_seconds(shard, self.constants)
         return floors
 
@@ -145,7 +171,7 @@ class Search:
         if not len(table):
             return None
         self.considered += len(table)
-        keys, key_of_row = np.unique(table.pp * (2 * MAX_LAYERS) + table.vpp, return_inverse=True)
+        keys, key_of_row = np.unique(_pipeline_keys(table), return_inverse=True)
         numbers = [self._splits_of(int(key)) for key in keys]
         first = np.array([each[0] for each in numbers])[key_of_row]
         options = np.array([len(each) for each in numbers])[key_of_row]
@@ -153,8 +179,9 @@ class Search:
         table = Layouts.joined(
             [table.replace(split=first + n).select(n < options) for n in range(options.max())]
         )
-        stages = [stages_of(self.job.stack, *split, heaviest_only=True) for split in self.splits]
-        self._all_stages = Stages.stacked(stages)
+        used, table.columns["column"] = np.unique(table.split, return_inverse=True)
+        stages = [stages_of(self.job.stack, *self.splits[n], heaviest_only=True) for n in used]
+        self._stages = Stages.stacked(stages)  # of the table at hand, by its `column`
         return table.replace(peak_bytes=self._peak_bytes(table))
 
     def _splits_of(self, key: int) -> range:
@@ -173,10 +200,10 @@ class Search:
         """Return the layers' loads under the most promising layout with that many stages."""
         rows = np.flatnonzero(self._coarse.pp == pp)
         row = rows[np.lexsort((self._memory_floors[rows], _rounded(self._time_floors[rows])))[:1]]
-        return loads_of(self._coarse_shard(row, min(self.space.values["zero"])), self.constants)
+        return loads_of(self._coarse_shard(row, self._lowest_zero), self.constants)
 
     def _peak_bytes(self, table: Layouts) -> Column:
-        stages = self._all_stages.take(table.split, table.recompute_layers)
+        stages = self._stages.take(table.column, table.recompute_layers)
         return np.asarray(memory(Shard(self.job, table), stages).total.max(axis=0))
 
     def _fitting(self, coarse: Layouts) -> Layouts | None:
@@ -193,7 +220,7 @@ class Search:
 
     def _timed(self, table: Layouts) -> Layouts:
         """Each layout once, with the fastest of its splits that fits, or else the lightest."""
-        stages = self._all_stages.take(table.split, table.recompute_layers)
+        stages = self._stages.take(table.column, table.recompute_layers)
         seconds = step_time(Shard(self.job, table), stages, self.constants).total
         excess_bytes = np.maximum(table.peak_bytes - self.job.memory_bytes, 0)
         best_first = np.lexsort((_rounded(seconds), excess_bytes))
@@ -219,7 +246,7 @@ class Search:
 
     def _recomputed_to_fit(self, table: Layouts, too_few: Column, limit_bytes: float) -> Layouts:
         """By bisection. Rows that need every layer recomputed are left out."""
-        every_layer = self._all_stages.largest_chunk.max(axis=0)[table.split].astype(int)
+        every_layer = self._stages.largest_chunk.max(axis=0)[table.column].astype(int)
         enough = every_layer.copy()
         while len(rows := np.flatnonzero(enough - too_few > 1)):
             middle = (too_few[rows] + enough[rows]) // 2
@@ -231,8 +258,12 @@ class Search:
         return table.replace(peak_bytes=self._peak_bytes(table))
 
 
-def _slices(rows: Column) -> list[Column]:
-    return [rows[start : start + BATCH_ROWS] for start in range(0, len(rows), BATCH_ROWS)]
+def _pipeline_keys(table: Layouts) -> Column:
+    return np.asarray(table.pp * (2 * MAX_LAYERS) + table.vpp)
+
+
+def _slices(rows: Column, size: int) -> list[Column]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 def _rounded(seconds: Column) -> Column:

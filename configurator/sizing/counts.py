@@ -1,5 +1,6 @@
 """Exact parameter and FLOP counts of a model, from the ops of its blocks."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -153,6 +154,7 @@ def padded(vocab: Any, tp: Any) -> Any:
     return -(-vocab // multiple) * multiple
 
 
+@functools.lru_cache(maxsize=64)
 def loss_in_layers(model: Model, training: Training) -> float:
     """Return the FLOPs of the output layer, in layers."""
     output = (1 + model.mtp_layers) * _flops([stack_of(model).output_layer], training)
