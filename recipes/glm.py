@@ -2,8 +2,8 @@
 
 Settings are those of the reports: arXiv:2508.06471 (GLM-4.5) and GLM-5's, which changes the rate
 and the tokens. The makers used Muon, which we lack. Their batch grew to the size given here, and
-`mtp_loss` was lowered late in the run. Their warm-up is not published. GLM-4.5-Air, GLM-4.7-Flash
-and GLM-5.2 have no figures of their own, and take those of GLM-4.5 and GLM-5.
+`mtp_loss` was lowered late in the run. We found no length for the warm-up, nor figures for
+GLM-4.5-Air, GLM-4.7-Flash and GLM-5.2, which take those of GLM-4.5 and GLM-5.
 """
 
 from dataclasses import replace

@@ -1,7 +1,7 @@
 """Llama 2 to 4. Other sizes take Llama 3's block.
 
-Of Llama 4's settings only the tokens are published; the others are Llama 3's. These are its text
-models, and Scout is without the RoPE scaling that made its context longer.
+Llama 4's model card gives the tokens; the other settings are Llama 3's. These are the text
+parts of its Instruct models.
 """
 
 from typing import Any
@@ -41,7 +41,15 @@ _V4 = {
     "normalize_top_k": False,
     "router": Router(scores="sigmoid", weighs_input=True),
 }
-_SCOUT = {**_V4, "max_positions": 131072, "experts": 16, "qk_norm": True, "qk_norm_kind": "l2"}
+_SCOUT_ROPE = RopeScaling(kind="llama3", factor=16, original_positions=8192, high_freq_factor=1)
+_SCOUT = {
+    **_V4,
+    "max_positions": 10485760,
+    "rope_scaling": _SCOUT_ROPE,
+    "experts": 16,
+    "qk_norm": True,
+    "qk_norm_kind": "l2",
+}
 _MAVERICK = {**_V4, "max_positions": 1048576, "experts": 128, "ffn_pattern": "DE"}
 _V4_RUN = {"expert_balance_loss": 0.001, "tokenizer": "meta-llama/Llama-4-Scout-17B-16E"}
 _SCOUT_RUN = {**_V4_RUN, "tokens": 40 * TRILLION}

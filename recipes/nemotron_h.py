@@ -4,6 +4,8 @@ Settings are those of the Nemotron-H report (arXiv:2504.03624) and of Nemotron 3
 github.com/NVIDIA-NeMo/Nemotron gives them; Nemotron 3's `init_std` is that of NVIDIA's training
 scripts. Nemotron 3 held its rate until the last fifth or quarter of the run, where ours is a
 cosine. The 4B and 47B models were pruned from larger ones, and take the settings of 8B and 56B.
+Super and Ultra apply their one prediction layer twice, as in training; their config.json counts it
+once.
 """
 
 from dataclasses import replace

@@ -1,15 +1,23 @@
 """Ai2's OLMo 2, OLMo 3 and OLMoE. Other sizes take OLMo 2's block.
 
 Settings are those of the first stage in github.com/allenai/OLMo and OLMo-core. The makers added a
-z-loss, which we lack. OLMo 3 is as it was in that stage, before YaRN made its context longer.
+z-loss, which we lack.
 """
 
 from typing import Any
 
 from configurator.recipes.family import BILLION, Family, Size
 from configurator.recipes.llama import BLOCK
+from configurator.recipes.sections import RopeScaling
 
-_V3 = {"vocab": 100278, "max_positions": 8192, "sliding_window": 4096, "full_attention_every": 4}
+_V3 = {
+    "vocab": 100278,
+    "max_positions": 65536,
+    "rope_theta_in_window": 5e5,
+    "rope_scaling": RopeScaling(kind="yarn", factor=8, original_positions=8192),
+    "sliding_window": 4096,
+    "full_attention_every": 4,
+}
 _EXPERTS = {
     "vocab": 50304,
     "norm_eps": 1e-5,

@@ -1,6 +1,6 @@
 """Qwen3-Next and the text part of Qwen3.5, in which three layers of four are gated delta nets.
 
-The tokens are Qwen3-Next's. No other setting is published; these are those of our Qwen 3.
+The tokens are Qwen3-Next's. We found no other published setting, and take our Qwen 3's.
 Qwen3-Next was trained with a prediction layer, but its config.json has none, and so neither has
 the preset.
 """

@@ -96,5 +96,7 @@ def _checked_session(recipe: Recipe, options: Options) -> Session:
     session = session_of(recipe, options)
     check_data(recipe)
     if not isinstance(session.weights, Checkpoint | None):
-        check_weights(session.weights, recipe.model)
+        warnings = check_weights(session.weights, recipe.model).warnings
+        for warning in () if machine.started_as_rank(recipe.cluster.gpus) else warnings:
+            print(f"Warning: {warning}")
     return session
