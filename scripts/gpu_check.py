@@ -22,7 +22,7 @@ from torch.nn import functional
 from configurator.cost.calibration import shipped_calibration
 from configurator.cost.constants import constants_for
 from configurator.cost.job import job_of
-from configurator.cost.layer_bytes import layer_bytes
+from configurator.cost.layer_bytes import bytes_by_kind
 from configurator.cost.layer_time import Timer
 from configurator.cost.shard import Shard
 from configurator.layouts.columns import Layouts
@@ -81,7 +81,7 @@ def predicted(case: Case, gpu: str) -> Figures:
     constants = constants_for(shipped_calibration().constants, job)
     shard = Shard(job, Layouts.of([Layout(mbs=case.mbs)]))
     seconds = Timer(shard, constants).layers(job.stack.counts)[0].items
-    saved = layer_bytes(shard, job.stack.kinds[0]).saved
+    saved = bytes_by_kind(shard)[0].saved
     return Figures(seconds["matmul"].both[0], seconds["attention"].both[0], saved[0])
 
 

@@ -26,6 +26,8 @@ COMMANDS = {
     "model=gpt3 size=7 gpus=64": 3,
     "model=llama31_405b gpus=16384": 5,
     "model=qwen3_235b_a22b gpus=4096": 5,
+    "model=deepseek_v3 gpus=2048": 5,
+    "model=nemotron3_super gpus=512": 5,
 }
 # As the same multiple: twice that of the first release, whose sweeps did without Hydra's sweeper.
 SWEEP, MOST_FOR_SWEEP = "-m model=gpt3_tiny seed=range(1,101) top=1", 2 * 42

@@ -98,6 +98,11 @@ def stack_of(model: Model, how: Execution = _PLAIN) -> Stack:
         blocks = [block for kind in mtp_kinds(model) for block in _blocks(model, how, kind)]
         uses = model.mtp_layers if model.mtp_shared else 1
         kinds += (Layer(hidden_states(model, SEQ), (mtp_join(model, how), *blocks), uses),)
+    # Equal blocks become one object, which is then priced only once.
+    shared: dict[Block, Block] = {}
+    kinds = tuple(
+        x._replace(blocks=tuple(map(shared.setdefault, x.blocks, x.blocks))) for x in kinds
+    )
     return Stack(kinds, order, embedding(model, rows), head(model, how, rows), model.mtp_layers)
 
 

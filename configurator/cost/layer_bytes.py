@@ -1,5 +1,6 @@
 """Bytes that one layer keeps of one micro-batch, in Megatron's modules."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from configurator.blocks.ops import (
     FP32_BYTES,
     ROUTED,
     TP,
+    Block,
     Elementwise,
     Linear,
     Number,
@@ -29,25 +31,43 @@ class LayerBytes(NamedTuple):
     working: Number  # how far gradients take the layer's backward pass above `saved`
 
 
-def layer_bytes(shard: Shard, layer: Layer) -> LayerBytes:
+class _BlockBytes(NamedTuple):
+    saved: Number
+    saved_by_module: dict[str, Number]
+    routed: Number
+    gradients: Number
+
+
+def bytes_by_kind(shard: Shard) -> list[LayerBytes]:
+    """Return the bytes of one layer of each kind."""
+    stack = shard.job.stack
+    distinct = {id(block): block for block in stack.layer_blocks}  # kinds share blocks
+    by_id = {key: _block_bytes(shard, block) for key, block in distinct.items()}
+    return [_layer_bytes(shard, x, [by_id[id(block)] for block in x.blocks]) for x in stack.kinds]
+
+
+def _layer_bytes(shard: Shard, layer: Layer, blocks: Sequence[_BlockBytes]) -> LayerBytes:
     saved: Number = 0
     working: Number = 0
-    for block in reversed(layer.blocks):
+    by_module: dict[str, Number] = {}
+    for block in reversed(blocks):
         # By the time of a block's backward pass, the later blocks have freed what they saved.
-        for gradients in _gradient_bytes(shard, block.ops):
-            working = np.maximum(working, gradients - saved)
-        saved = saved + saved_bytes(shard, block.ops)
-        saved = saved + sum(_bytes_around(shard, op) for op in block.scores)
-    ops = layer.ops
-    return LayerBytes(
-        saved=saved,
+        working, saved = np.maximum(working, block.gradients - saved), saved + block.saved
+        by_module |= {name: by_module.get(name, 0) + x for name, x in block.saved_by_module.items()}
+    checkpoint = shard.job.value_bytes * shard.values(layer.input)
+    return LayerBytes(saved, by_module, sum(x.routed for x in blocks), checkpoint, working)
+
+
+def _block_bytes(shard: Shard, block: Block) -> _BlockBytes:
+    ops = block.ops
+    return _BlockBytes(
+        saved=saved_bytes(shard, ops) + sum(_bytes_around(shard, op) for op in block.scores),
         saved_by_module={
             module: saved_bytes(shard, [op for op in ops if op.module == module])
             for module in {op.module for op in ops if op.module}
         },
         routed=saved_bytes(shard, [op for op in ops if _is_routed(op)]),
-        checkpoint=shard.job.value_bytes * shard.values(layer.input),
-        working=working,
+        gradients=functools.reduce(np.maximum, _gradient_bytes(shard, ops), 0),
     )
 
 

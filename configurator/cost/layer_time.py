@@ -71,6 +71,7 @@ class Timer:
         self._rate = job.flops_per_second * constants.matmul_efficiency * speed
         self._fp8_rate = job.fp8_flops_per_second * constants.fp8_efficiency * speed
         self._stream_rate = job.memory_bytes_per_second * constants.memory_efficiency
+        self._prices_by_id: dict[int, list[tuple[str, Passes]]] = {}  # of ops that kinds share
 
     def layers(self, counts: Column | Sequence[int]) -> list[LayerTime]:
         """Return the time of one layer of each kind, in a model with so many of each.
@@ -103,7 +104,9 @@ class Timer:
         forward_by_module: dict[str, Number] = defaultdict(float)
         tp_traffic, dense_gemms = Passes(), Passes()
         for op in layer.ops:
-            for item, seconds in self._prices(op):
+            if id(op) not in self._prices_by_id:
+                self._prices_by_id[id(op)] = list(self._prices(op))
+            for item, seconds in self._prices_by_id[id(op)]:
                 if item == "tp" and isinstance(op, Collective):
                     tp_traffic += seconds
                 else:

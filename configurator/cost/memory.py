@@ -7,7 +7,7 @@ import numpy as np
 from configurator.blocks.ops import FP32_BYTES, Number
 from configurator.cost import deepspeed, transformers_layers
 from configurator.cost.job import GIB, Job
-from configurator.cost.layer_bytes import layer_bytes, saved_bytes
+from configurator.cost.layer_bytes import bytes_by_kind, saved_bytes
 from configurator.cost.shard import Shard
 from configurator.cost.stages import (
     Stages,
@@ -138,7 +138,7 @@ def _megatron_memory(shard: Shard, stages: Stages) -> list[Number]:
     job, x, value = shard.job, shard.layouts, shard.job.value_bytes
     weights, gradients, optimizer, optimizer_step = _state(shard, stages)
 
-    kinds = [layer_bytes(shard, layer) for layer in job.stack.kinds]
+    kinds = bytes_by_kind(shard)
     kept = [kind.saved - shard.selectively_recomputed(kind.saved_by_module) for kind in kinds]
     # The largest chunk has the smallest share, so it stands for all.
     overall = shard.recomputed_shares(np.maximum(stages.largest_chunk, 1))
@@ -237,7 +237,7 @@ def memory_floor_bytes(shard: Shard) -> Column:
     if job.transformers_model:  # there are few enough layouts to weigh them all
         return np.zeros(len(x))
     stage = mean_stage(job.stack, x.pp)
-    kinds = [layer_bytes(shard, layer) for layer in job.stack.kinds]
+    kinds = bytes_by_kind(shard)
     inputs = summed(stage.layers, [kind.checkpoint for kind in kinds])
     one_layer = np.min([kind.saved - kind.checkpoint for kind in kinds], axis=0)
     return np.ravel(sum(_state(shard, stage)[:3]) + inputs + one_layer + process_bytes(job))

@@ -8,7 +8,7 @@ import numpy as np
 
 from configurator.blocks.ops import Number
 from configurator.cost.constants import Constants
-from configurator.cost.layer_bytes import layer_bytes
+from configurator.cost.layer_bytes import bytes_by_kind
 from configurator.cost.layer_time import Timer
 from configurator.cost.memory import FRAGMENTATION, loss_bytes, process_bytes, state_bytes
 from configurator.cost.shard import Shard
@@ -27,7 +27,7 @@ class SplitFloors:
 
         job, stack, timer = shard.job, shard.job.stack, Timer(shard, constants)
         times = [kind.total for kind in timer.layers(stack.counts)]
-        kept = [layer_bytes(shard, layer) for layer in stack.kinds]
+        kept = bytes_by_kind(shard)
         is_partly_recomputed = np.array([[not layer.is_mtp] for layer in stack.kinds])
         self._stack, self._microbatches = stack, shard.microbatches
         self._seconds = by_kind([x.both for x in times])

@@ -9,7 +9,7 @@ import numpy as np
 from configurator.blocks.ops import Number
 from configurator.cost.constants import Constants, Values, constants_for
 from configurator.cost.job import Job
-from configurator.cost.layer_bytes import layer_bytes
+from configurator.cost.layer_bytes import bytes_by_kind
 from configurator.cost.layer_time import Timer
 from configurator.cost.memory import loss_bytes, state_bytes
 from configurator.cost.shard import Shard
@@ -49,7 +49,7 @@ def loads_of(shard: Shard, constants: Constants) -> Loads:
     return Loads(
         row(first, seconds, last, _SECOND),
         row(words, states, words + loss_bytes(shard), 1 / _MIB),
-        row(0, [layer_bytes(shard, kind).saved for kind in stack.kinds], 0, 1 / _MIB),
+        row(0, [kind.saved for kind in bytes_by_kind(shard)], 0, 1 / _MIB),
     )
 
 

@@ -34,6 +34,7 @@ class Stages:
     largest_chunk: Column
     is_first: Column
     is_last: Column
+    has_last_layer: Column
     # [kind, mix, layout]: one chunk from each round but the last, and one from the last
     early_rounds: Column
     last_round: Column
@@ -250,7 +251,10 @@ def _stages_of(order: Order, mtp_layers: int, split: Split, heaviest_only: bool)
         in_flight = _side_by_side([_contenders(x)[:, :, None] for x in moments.swapaxes(0, 1)])
     pp = len(sizes)
     leading_share = _leading_share(order, sizes, chunks)
-    loads = np.vstack([layers, largest_chunk, -leading_share.reshape(-1, pp)])
+    has_last_layer = np.arange(pp) == np.flatnonzero(sizes.T)[-1] % pp
+    loads = np.vstack(
+        [layers, largest_chunk, has_last_layer * (mtp_layers > 0), -leading_share.reshape(-1, pp)]
+    )
     ranks = _heaviest_ranks(loads, in_flight) if heaviest_only else np.arange(pp)
     one_split = {
         "layers": layers[:, ranks],
@@ -259,6 +263,7 @@ def _stages_of(order: Order, mtp_layers: int, split: Split, heaviest_only: bool)
         "largest_chunk": largest_chunk[ranks].astype(float),
         "is_first": ranks == 0,
         "is_last": ranks == pp - 1,
+        "has_last_layer": has_last_layer[ranks],
         "early_rounds": _early_rounds(chunks),
         "last_round": _contenders(chunks[:, :, -1]),
         "first_round": _contenders(chunks[:, :, 0]),
@@ -275,7 +280,8 @@ def mean_stage(stack: Stack, pp: Column) -> Stages:
     """Return a stage with its share of each kind and neither end; good for its parameters only."""
     nowhere = np.zeros((1, len(pp)), dtype=bool)
     layers = np.array(stack.counts)[:, None, None] / pp
-    return replace(stages_of(stack, None), layers=layers, is_first=nowhere, is_last=nowhere)
+    places = dict.fromkeys(("is_first", "is_last", "has_last_layer"), nowhere)
+    return replace(stages_of(stack, None), layers=layers, **places)
 
 
 def stage_parameters(shard: Shard, stages: Stages) -> tuple[Column, Column]:
@@ -285,6 +291,15 @@ def stage_parameters(shard: Shard, stages: Stages) -> tuple[Column, Column]:
     copy = shard.word_parameters * (shard.job.stack.output_layer.tied & (shard.layouts.pp > 1))
     dense = summed(stages.layers, [kind.dense for kind in kinds])
     dense = dense + stages.is_first * first + stages.is_last * (last + copy)
-    if shard.job.stack.has_mtp:  # its stage looks words up in a copy of the embeddings
-        dense = dense + (stages.layers[-1] > 0) * ~stages.is_first * first
+    if shard.job.stack.has_mtp:
+        dense = dense + _parameters_around_mtp(shard, stages)
     return dense, summed(stages.layers, [kind.expert for kind in kinds])
+
+
+def _parameters_around_mtp(shard: Shard, stages: Stages) -> Number:
+    """Return the prediction layers' copy of the embeddings, and move the last norm before them."""
+    stack = shard.job.stack
+    has_words = stages.is_first | (stages.is_last & stack.output_layer.tied)
+    copy = (stages.layers[-1] > 0) * ~has_words * shard.end_parameters[0]
+    norm = shard.parameters(stack.last.ops[:1]).dense
+    return copy + norm * stages.has_last_layer - norm * stages.is_last

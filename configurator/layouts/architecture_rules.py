@@ -54,6 +54,12 @@ ARCHITECTURE_RULES = (
         "the rotated key's gradient over tp",
     ),
     Rule(
+        "indexer_context",
+        ("cp",),
+        lambda r, x: (x.cp == 1) | (r.model.indexer is None),
+        "cp={cp} must be 1 with sparse attention, whose way of gathering keys is not modelled",
+    ),
+    Rule(
         "attention_gate",
         ("tp",),
         lambda r, x: (x.tp <= r.model.kv_heads) | _since(r, "0.17", r.model.attention_gate),

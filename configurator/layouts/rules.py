@@ -161,8 +161,8 @@ RULES = (
         "context_window",
         ("tp", "cp"),
         _heads_exchange,
-        "with a sliding window or kernels.context_exchange=all_to_all, tp={tp} x cp={cp} must "
-        "divide the {model.kv_heads} KV heads",
+        "with a sliding window, sinks or kernels.context_exchange=all_to_all, tp={tp} x cp={cp} "
+        "must divide the {model.kv_heads} KV heads",
     ),
     Rule(
         "gpus",

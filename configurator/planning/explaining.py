@@ -85,6 +85,7 @@ def census_of(request: Request) -> Census:
 
 def explain(request: Request, plan: Plan) -> Explanation:
     best = plan.best.recipe
+    request = request.with_release(best.launch.megatron) if request.release_is_open else request
     wider = attempt(replace(request, top=RIVALS_AMONG))[1] if request.top < RIVALS_AMONG else plan
     free = None
     if request.pins:  # which may also have decided the batch and the engine
@@ -94,6 +95,7 @@ def explain(request: Request, plan: Plan) -> Explanation:
     rivals: dict[Layout, tuple[int, Candidate]] = {}
     for rank, candidate in enumerate((wider or plan).candidates[1:], start=2):
         # Those that differ only in their interleaving all tell the same story.
-        rivals.setdefault(replace(candidate.layout, vpp=1, chunk_layers=None), (rank, candidate))
+        plain = replace(candidate.layout, vpp=1, chunk_layers=None, mtp_before_loss=False)
+        rivals.setdefault(plain, (rank, candidate))
     runners_up = dict(list(rivals.values())[:RUNNERS_UP])
     return Explanation(census_of(request), runners_up, free.best if free else None)

@@ -26,6 +26,7 @@ from configurator.recipes.schema import Recipe
 from configurator.sizing.budget import days_per_billion_parameters
 from configurator.sizing.counts import active_parameters, parameters
 from configurator.sizing.selection import BANDS
+from configurator.sizing.shape import require_sizes
 
 SIZE_RESOLUTION = 1.02  # the search for a size stops when it is known this closely
 MOST_SIZES_TRIED = 20
@@ -69,6 +70,7 @@ def _with_budget_size(request: Request) -> Request:
     """The request with the largest size that finishes."""
     family, days = request.base, request.days
     assert days and isinstance(family, Family)
+    require_sizes(family)
     template = family.preset(family.template)
     ratio = tokens_ratio(request, template.model)
     # Without a stated rate, half the peak is only where the search for a size starts.

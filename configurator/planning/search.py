@@ -145,8 +145,9 @@ class Search:
     @cached_property
     def _memory_floors(self) -> Column:
         floors = np.full(len(self._coarse), np.inf)
+        zeros = set(self.space.values["zero"])
         for part in _slices(np.arange(len(floors)), BATCH_ROWS):
-            for zero in self.space.values["zero"]:
+            for zero in zeros - {0} if 1 in zeros else zeros:  # stage 1 is never heavier than 0
                 floor = memory_floor_bytes(self._coarse_shard(part, zero))
                 floors[part] = np.minimum(floors[part], floor)
         return floors

@@ -10,7 +10,7 @@ from configurator.blocks.stack import stack_of
 from configurator.cost.calibration import shipped_calibration
 from configurator.cost.constants import constants_for
 from configurator.cost.job import job_of
-from configurator.cost.layer_bytes import layer_bytes
+from configurator.cost.layer_bytes import bytes_by_kind
 from configurator.cost.memory import memory
 from configurator.cost.shard import Shard
 from configurator.cost.stages import chunk_contents, heaviest, heaviest_sum, stages_of, summed
@@ -70,7 +70,7 @@ def test_activations_peak_as_in_the_simulation(seed, groups):
     with mixed_layers(order):
         recipe, shard, _ = pipeline(order, chunks, microbatches, ep=2)
         stages = estimate_of(recipe).stage_gib[:-1]  # the last also holds the head's
-    saved = [layer_bytes(shard, layer).saved.item() for layer in shard.job.stack.kinds]
+    saved = [kind.saved.item() for kind in bytes_by_kind(shard)]
     assert max(saved) > 1.3 * min(saved)
     real = np.array(simulated_peaks(order, chunks, microbatches, saved)[:-1])
     predicted = np.array([stage["activations"] * GIB for stage in stages])
