@@ -27,6 +27,7 @@ from configurator.cli.keys import (
     config_key,
     is_choice,
     is_our_key,
+    is_pattern,
     path_fields,
     path_of,
     unknown_key,
@@ -195,7 +196,7 @@ def _resolved(scope: Scope, key: str, path: str, written: Any) -> Any:
 def checked_value(key: str, path: str, value: Any) -> Any:
     """Return a value as its field stores it. Text that spells a number counts as one."""
     if is_choice(path) or path in AXES:
-        value = map_text(value, str.lower)
+        value = map_text(value, str.upper if is_pattern(path) else str.lower)
     expected = path_fields().get(path)
     if expected is None or expected.kind not in KIND_NAMES:
         return value  # lists and sections are checked where they are built

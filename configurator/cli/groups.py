@@ -1,5 +1,6 @@
 """What `model=`, `gpu=` and `cluster=` name: something that ships, or a file of the user's."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,10 +71,11 @@ def _model_name(name: str) -> str:
             if not path_exists(name):
                 raise
     if not path_exists(name):
-        raise InputError(
-            f"model={shown(name, 200)}: there is no such file or folder. For a model on the "
-            "Hugging Face hub, download its config.json and give that path."
-        )
+        advice = "For a model on the Hugging Face hub, download its config.json and give that path."
+        with contextlib.suppress(InputError):
+            preset = match_name("model", name.rpartition("/")[2], PRESET_FAMILIES)
+            advice = f"Did you mean the preset model={preset}? {advice}"
+        raise InputError(f"model={shown(name, 200)}: there is no such file or folder. {advice}")
     return name
 
 

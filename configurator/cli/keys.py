@@ -7,7 +7,7 @@ import typing
 from typing import Any
 
 from configurator.errors import InputError, shown, suggestion
-from configurator.fields import FieldType, field_type, field_types
+from configurator.fields import FieldType, Letters, OneOf, field_type, field_types
 from configurator.layouts.columns import AXES
 from configurator.planning.ranking import DEFAULT_TOP
 from configurator.recipes.schema import Cluster, Launch, Model, Training
@@ -89,7 +89,17 @@ def path_types() -> dict[str, Any]:
 
 
 def is_choice(path: str) -> bool:
-    return bool(_CHOICES.fullmatch(path))
+    return _has_limit(path, OneOf) or is_pattern(path) or bool(_CHOICES.fullmatch(path))
+
+
+def is_pattern(path: str) -> bool:
+    """Return whether a key takes a capital letter for each layer."""
+    return _has_limit(path, Letters)
+
+
+def _has_limit(path: str, kind: type) -> bool:
+    expected = path_fields().get(path)
+    return expected is not None and any(isinstance(limit, kind) for limit in expected.limits)
 
 
 def is_our_key(key: str) -> bool:
