@@ -292,6 +292,35 @@ def _weigh_predictions_alike(prediction: Any) -> None:
         return rolled, count
 
 
+def _drop_unused_output_weight(language_module: Any) -> None:
+    """A tied last stage with prediction layers uses their embedding, but also gets a weight.
+
+    That never has a gradient, and the first save fails on it.
+    """
+
+    @_wrap(language_module.LanguageModule, "setup_embeddings_and_output_layer")
+    def _(original: Any, self: Any) -> Any:
+        is_tied = self.share_embeddings_and_output_weights
+        if is_tied and self.post_process and getattr(self, "mtp_process", False):
+            self.output_layer.weight = None
+        return original(self)
+
+
+def _predict_with_last_layer(gpt: Any) -> None:
+    """Beside a delta net or an indexer, Megatron-LM builds other prediction layers, or fails to."""
+
+    @_wrap(gpt, "mtp_block_spec")
+    def _(original: Any, config: Any, *args: Any, **place: Any) -> Any:
+        transformer = config.transformer
+        if not (transformer.experimental_attention_variant and transformer.mtp_num_layers):
+            return original(config, *args, **place)
+        from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
+        from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
+
+        layers = specs.get_transformer_layer_with_experimental_attention_variant_spec(transformer)
+        return get_gpt_mtp_block_spec(transformer, layers[-1], use_transformer_engine=True, **place)
+
+
 def _leave_direct_queries_unnormed(norm_config: Any) -> None:
     """From 0.19 on, latent attention without a query latent gets a norm that no such model has."""
 
@@ -350,6 +379,7 @@ def _keep_sentinels(tokenizers: Any) -> None:
 _FIXES = {
     "megatron.core.dist_checkpointing.strategies.filesystem_async": _keep_save_manager,
     "megatron.core.extensions.transformer_engine": _count_each_weight_once,
+    "megatron.core.models.common.language_module.language_module": _drop_unused_output_weight,
     "megatron.core.optimizer.distrib_optimizer": _guard_optimizer_state,
     "megatron.core.pipeline_parallel.p2p_communication": _keep_outputs_until_sent,
     "megatron.core.tensor_parallel.layers": _do_without_apex,
@@ -359,6 +389,7 @@ _FIXES = {
     "megatron.core.transformer.moe.experts": _allow_expert_biases,
     "megatron.core.transformer.moe.router": _keep_selection_bias_exact,
     "megatron.core.transformer.multi_token_prediction": _weigh_predictions_alike,
+    "megatron.training.models.gpt": _predict_with_last_layer,
 }
 
 
