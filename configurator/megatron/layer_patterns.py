@@ -35,6 +35,8 @@ def frequency_in(text: str) -> Frequency | None:
         return None
     try:
         return _evaluated(ast.parse(text, mode="eval").body) if "[" in text else int(text) or None
+    except InputError:  # also a ValueError
+        raise
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         return None
 

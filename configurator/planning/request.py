@@ -268,17 +268,21 @@ def _open_engine(request: Request, recipe: Recipe) -> tuple[str, str | None]:
         option = replace(recipe, launch=replace(recipe.launch, engine=engine))
         return not engine_for(option).support(option).obstacles
 
-    model, setting = model_at_length(recipe), request.implies_megatron_lm
+    setting = request.implies_megatron_lm
     usual = request.engine, setting and f"{setting} is for Megatron-LM"
     if recipe.cluster.gpu.is_cpu or recipe.launch.extra_args or recipe.launch.megatron_path:
         return usual
-    if not (model.has_extensions or core_obstacles(model)):
+    is_beyond_core = core_obstacles(model_at_length(recipe))
+    if not (recipe.model.has_extensions or is_beyond_core):
         return usual
-    if runs("megatron-lm"):
-        return "megatron-lm", usual[1] or "On GPUs, this architecture is for Megatron-LM"
-    if not runs(request.engine) and runs("bridge"):
-        return "bridge", "Only Megatron-Bridge has this model"
-    return usual
+    if not runs("megatron-lm"):
+        if runs(request.engine):  # such as with init, or text as data
+            return usual
+        if runs("bridge"):
+            return "bridge", "Only Megatron-Bridge has this model"
+        if is_beyond_core:
+            return usual
+    return "megatron-lm", usual[1] or "On GPUs, this architecture is for Megatron-LM"
 
 
 def _with_tokens_each(training: Training, ratio: float, count: int) -> Training:

@@ -13,7 +13,8 @@ from configurator.files.recipe_file import read_recipe
 from configurator.launchers import support_of
 from configurator.megatron.releases import OLDEST, at_least
 from configurator.recipes.schema import MEGATRON_RELEASES, DataSource
-from tests.megatron.test_validation import JOBS, label, refusals
+from tests.megatron.test_validation import JOBS, label, our_stage_parameters, refusals
+from tests.support.real_megatron.architectures import check_built_layers, jobs_to_build
 from tests.support.real_megatron.client import ask_megatron, releases_at_hand
 from tests.support.real_megatron.jobs import job, legal_layouts
 from tests.support.real_megatron.launches import launched_request
@@ -30,6 +31,11 @@ LAYOUT_KINDS = (
 # Through the command line, with what only some releases can express.
 YARN = "model.rope_scaling.kind=yarn model.rope_scaling.factor=4"
 LINES = ("model=llama32_1b", f"model=qwen3_4b {YARN}", "model=mixtral_tiny gpu=v100 zero=3")
+# Jobs that the oldest release cannot run, or not exactly, with the first that can.
+LATER_JOBS = {
+    "0.17": [job("nemotron3_super", 128)],
+    "0.19": [job("deepseek_v32", 256, "gb200", gbs=3072), job("glm5", 256), job("gpt_oss_20b", 16)],
+}
 
 
 @functools.cache
@@ -89,6 +95,15 @@ def pinned_jobs(release):
     return [pinned(x, release if n % 3 else chance.choice(earlier)) for n, x in enumerate(recipes)]
 
 
+def later_jobs(release):
+    chance, recipes = random.Random(release), []
+    for first, bases in LATER_JOBS.items():
+        for base in (pinned(x, release) for x in bases if at_least(release, first)):
+            table = legal_layouts(base, mbs=1, tp=chance.choice([1, 2]))
+            recipes.append(modify_cfg(base, **table.values(chance.randrange(len(table)))))
+    return recipes
+
+
 def planned_jobs(configure, release):
     for number, line in enumerate(LINES):
         keys = f"megatron={release} engine=megatron-lm gpus=8 top=1 out=planned-{number}"
@@ -111,13 +126,18 @@ def test_each_sample_reaches_every_kind_of_job(jobs, release):
 
 
 @pytest.mark.parametrize("release", releases_at_hand())
-def test_the_release_accepts_default_and_pinned_jobs(configure, tmp_path, release):
+def test_the_release_accepts_our_jobs_and_builds_our_models(configure, tmp_path, release):
+    """One test, since each release takes longer to import than to judge either."""
     synthetic_corpus.write_corpus(tmp_path / FOLDER)
     recipes = [*default_jobs(release), *pinned_jobs(release), *planned_jobs(configure, release)]
+    recipes += later_jobs(release)
     requests = [
         launched_request(recipe, tmp_path / "job", release, tokenizer=can_be_built(recipe, release))
         for recipe in recipes
     ]
+    for recipe in jobs_to_build(release):
+        recipes.append(recipe)
+        requests.append(launched_request(recipe, tmp_path / "job", release, build=True))
     replies = ask_megatron(requests, release)
     assert refusals(recipes, replies) == []
     for recipe, reply in zip(recipes, replies, strict=True):
@@ -127,6 +147,19 @@ def test_the_release_accepts_default_and_pinned_jobs(configure, tmp_path, releas
         assert reply["chunk_layers"] == [list(rank) for rank in chunks], label(recipe)
         if "vocab" in reply:
             check_tokenizer(recipe, reply)
+        if "built_layers" in reply:
+            assert reply["stage_parameters"] == our_stage_parameters(recipe), label(recipe)
+            check_built_layers(model, reply["built_layers"])
+
+
+def test_the_built_sample_reaches_every_place_of_prediction_layers():
+    recipes = [x for release in releases_at_hand() for x in jobs_to_build(release)]
+    with_mtp = [x for x in recipes if x.model.mtp_layers and x.layout.pp > 1]
+    assert {x.layout.mtp_before_loss for x in with_mtp} == {True, False}
+    assert {x.layout.vpp > 1 for x in with_mtp} == {x.model.tied for x in with_mtp} == {True, False}
+    assert any(x.chunk_layers[-1][-1] == 0 for x in with_mtp if not x.layout.mtp_before_loss)
+    assert any(x.model.hybrid_pattern and x.layout.vpp > 1 for x in with_mtp)
+    assert any(x.model.mtp_shared for x in with_mtp) and any(x.model.indexer for x in with_mtp)
 
 
 def check_tokenizer(recipe, reply):

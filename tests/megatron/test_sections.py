@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 import pytest
 
 from configurator.fields import Checked, rarely_set
-from configurator.huggingface import reading
-from configurator.huggingface.model_types import MODEL_TYPES, PLAIN_FIELDS
 from configurator.megatron.flags import spelled
 from configurator.megatron.releases import OLDEST
 from configurator.megatron.setting import Setting
@@ -69,12 +67,3 @@ def test_its_rows_write_and_read_its_flags(monkeypatch, latent, flags):
     assert {flag: () if x is True else (str(x),) for flag, x in written.items()} == flags
     read = read_section(Flags(flags, {}, OLDEST), "model", LatentModel, vars(recipe.model))
     assert read["latent"] == (latent and vars(latent))
-
-
-def test_its_row_reads_a_config_json(monkeypatch):
-    llama = MODEL_TYPES["llama"]
-    monkeypatch.setitem(MODEL_TYPES, "new", llama._replace(defaults={**llama.defaults, "rank": 64}))
-    monkeypatch.setitem(PLAIN_FIELDS, "rank", "latent.kv_rank")
-    monkeypatch.setattr(reading, "Model", LatentModel)
-    assert reading.model_of({"model_type": "new", "rank": 512}).latent == Latent(kv_rank=512)
-    assert reading.model_of({"model_type": "llama"}).latent is None

@@ -10,6 +10,7 @@ from configurator import modify_cfg
 from configurator.engines import engine_for
 from configurator.recipes.hardware import cluster_of
 from configurator.recipes.kernels import kernels_of, with_only_own_kernels
+from configurator.recipes.layers import layer_kinds
 from configurator.recipes.schema import (
     MEGATRON_RELEASES,
     Checkpoints,
@@ -27,6 +28,7 @@ from configurator.recipes.schema import (
 )
 from configurator.review.imported import Script, import_job
 from configurator.shell.launch_line import Launched
+from tests.support.real_megatron import architectures
 from tests.support.real_megatron.jobs import arguments_of, legal_layouts
 
 FAMILIES = {"decoder": "gpt3", "encoder": "bert", "encoder_decoder": "t5"}
@@ -213,3 +215,14 @@ def test_recipe_to_flags_to_recipe_is_the_identity(first_seed):
         read = read_back(recipe)
         assert read.problems == [], seed
         assert dataclasses.asdict(read.recipe) == dataclasses.asdict(recipe), seed
+
+
+@pytest.mark.parametrize("kind", architectures.KINDS)
+def test_todays_architectures_are_read_back_as_they_were_written(kind):
+    jobs = (architectures.random_job(kind, n, x) for n, x in enumerate(MEGATRON_RELEASES * 2))
+    for recipe in filter(None, jobs):
+        read = read_back(recipe)
+        assert read.problems == []
+        assert arguments_of(read.recipe) == arguments_of(recipe)
+        assert layer_kinds(read.recipe.model) == layer_kinds(recipe.model)
+        assert read.recipe.layout == recipe.layout

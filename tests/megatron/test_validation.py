@@ -8,7 +8,7 @@ import pytest
 from configurator import modify_cfg
 from configurator.cost.job import job_of
 from configurator.cost.shard import Shard
-from configurator.cost.stages import stage_parameters, stages_of
+from configurator.cost.stages import stage_parameters, stages_in
 from configurator.engines import rules_for
 from configurator.files.recipe_file import read_recipe
 from configurator.layouts.columns import Layouts
@@ -20,6 +20,7 @@ from tests.support.real_megatron.jobs import ENTRIES, job, legal_layouts, reques
 
 pytestmark = pytest.mark.slow
 
+NOT_FOR_FLAGS = {"granite", "minimax", "olmo"}  # plan only, or for Bridge
 SHARED_EXPERT = {"shared_expert_ffn": 2048, "shared_expert_gate": True, "normalize_top_k": False}
 JOBS = [
     job("gpt3_7b", 64),
@@ -49,6 +50,17 @@ JOBS = [
     job("qwen3_4b", 7, gbs=448),
     job("qwen3_30b_a3b", 32, "gb300", model=SHARED_EXPERT),
     job("qwen3_235b_a22b", 96, gbs=1920, precision="fp16"),
+    job("deepseek_v3", 256, gbs=3072),
+    job("deepseek_v2_lite", 32, "a100-80gb"),
+    job("kimi_k2", 192, "gb200", gbs=3072, precision="fp8"),
+    job("glm45_air", 64, "b200"),
+    job("ernie45_21b_a3b", 32),
+    job("gpt_oss_120b", 64, precision="fp8"),
+    job("qwen3_next_80b_a3b", 64),
+    job("nemotron_h_8b", 32),
+    job("nemotron3_nano", 32, "b300"),
+    job("smollm3_3b", 16),
+    job("llama4_maverick", 128),
     job("bert_110m", 24, gbs=288),
     job("bert_340m", 16, "v100-32gb", model={"sentence_head": False}),
     job("t5_3b", 32, precision="fp8"),
@@ -90,7 +102,7 @@ def test_the_sample_reaches_every_kind_of_layout():
     layouts = [recipe.layout for recipe in recipes]
     uneven = [x for x in layouts if len({n for rank in x.chunk_layers or () for n in rank}) > 1]
     assert len(recipes) >= 300
-    assert {r.model.family for r in recipes} == {family.name for family in FAMILIES.values()}
+    assert {r.model.family for r in recipes} == {x.name for x in FAMILIES.values()} - NOT_FOR_FLAGS
     assert {r.training.precision for r in recipes} == {"bf16", "fp16", "fp32", "fp8"}
     assert {x.zero for x in layouts} == {0, 1, 2, 3}
     assert {x.recompute for x in layouts} == {"none", "selective", "full"}
@@ -161,7 +173,7 @@ def added_by_transformer_engine(recipe):
 
 def our_stage_parameters(recipe):
     shard = Shard(job_of(recipe), Layouts.of([recipe.layout]))
-    dense, experts = stage_parameters(shard, stages_of(shard.job.stack, recipe.layout.chunk_layers))
+    dense, experts = stage_parameters(shard, stages_in(shard.job.stack, recipe.layout))
     return [round(count) + added_by_transformer_engine(recipe) for count in (dense + experts)[:, 0]]
 
 
