@@ -1,13 +1,14 @@
 """A folder of Hugging Face weights, checked against a model without torch."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from configurator.errors import InputError, shown
 from configurator.files.checkpoint_folders import FREE_MODEL_FIELDS
 from configurator.files.reading import read_json
+from configurator.huggingface.model_types import text_model_in
 from configurator.huggingface.reading import read_huggingface
 from configurator.huggingface.weight_headers import FETCH, Stored, stored_tensors
 from configurator.huggingface.weight_map import Weights, prediction_map, weight_map
@@ -45,11 +46,6 @@ def check_weights(path: Path, model: Model) -> CheckedWeights:
         else:
             _require_tensors(layer, stored, path)
             weights |= layer
-    if model.latent_attention and model.norm_eps != naming.latent_norm_eps:
-        warnings.append(
-            f"The norms of latent attention use norm_eps={model.norm_eps:g}, as in Megatron. "
-            f"transformers runs these weights with {naming.latent_norm_eps:g} there."
-        )
     return CheckedWeights(stored, weights, warnings)
 
 
@@ -105,25 +101,29 @@ def _checked_naming(path: Path, model: Model) -> Naming:
     """Return how the weights beside a config.json are named, if they are this model's."""
     if not path.is_file():
         raise InputError(f"{path} is missing. Put the model's config.json beside its weights.")
-    config = read_json(path)
+    config, theirs = read_json(path), read_huggingface(str(path))[0].model
     try:
         naming = naming_of(config)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    for part in (config, config.get("text_config")):
-        if isinstance(part, dict) and (scheme := part.get("quantization_config")):
+    for part in (config, text_model_in(config).config):
+        if scheme := part.get("quantization_config"):
             method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
             raise InputError(f"{path}: the weights are quantized ({shown(method)}). {_DEQUANTIZE}")
-    theirs = read_huggingface(str(path))[0].model
     _require_equal(_function_of(model), _function_of(theirs), path)
     return naming
 
 
-def _require_equal(ours: dict[str, Any], theirs: dict[str, Any], config: Path) -> None:
+def _require_equal(
+    ours: dict[str, Any], theirs: dict[str, Any], config: Path, section: str = "model"
+) -> None:
     for name, value in theirs.items():
-        if ours.get(name, value) != value:
+        own = ours.get(name, value)
+        if is_dataclass(own) and is_dataclass(value):
+            _require_equal(vars(own), vars(value), config, f"{section}.{name}")
+        elif own != value:
             raise InputError(
-                f"model.{name}={shown(ours[name])} differs from {shown(value)} in {config}. "
+                f"{section}.{name}={shown(own)} differs from {shown(value)} in {config}. "
                 f"Plan with model={config.parent} to start from these weights."
             )
 

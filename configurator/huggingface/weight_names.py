@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from configurator.errors import InputError, shown
+from configurator.huggingface.model_types import text_model_in
+from configurator.huggingface.reading import has_interleaved_rope
 
 _WRAPPERS = re.compile(r"^((model|transformer|backbone|language_model)\.)+")
 
@@ -36,13 +38,10 @@ class Naming(NamedTuple):
     joined: tuple[str, ...] = ()  # the makers' files have these in place of their parts
     transposed: tuple[str, ...] = ()  # the matrices under these names are (inputs, outputs)
     alternating_glu: bool = False  # the experts' gate and up rows take turns
-    interleaved_rope: bool = False  # RoPE turns neighbours together, not a head's two halves
-    interleave_key: str | None = None  # of config.json, which overrules that
     selection_bias_in_row: bool = False  # its shape is (1, experts)
-    latent_norm_eps: float = 1e-6  # transformers' own, whatever config.json says
+    interleaved_rope: bool = False  # config.json decides this one
 
 
-_USUAL = Naming()
 _GPT2 = Naming(
     spellings=(
         {
@@ -72,13 +71,11 @@ _MIXTRAL = Naming(
         {},
     )
 )
-_DEEPSEEK_V3 = Naming(interleaved_rope=True, interleave_key="rope_interleave")
 _ERNIE = Naming(
     spellings=tuple(
         {"mlp.gate.e_score_correction_bias": f"{module}.moe_statics.e_score_correction_bias"}
         for module in ("mlp", "mlp.gate")
     ),
-    interleaved_rope=True,
     selection_bias_in_row=True,
 )
 _GPT_OSS = Naming(
@@ -117,35 +114,32 @@ _NEMOTRON_H = Naming(
     ),
 )
 
+_USUAL_TYPES = (
+    *("llama", "mistral", "ministral", "ministral3", "smollm3", "granite", "ernie4_5"),
+    *("qwen2", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3", "qwen3_vl_text"),
+    *("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe", "glm4_moe_lite", "glm4v_moe_text"),
+)
 NAMINGS = {
-    "gpt2": _GPT2,
-    **dict.fromkeys(("llama", "mistral", "smollm3", "qwen2", "qwen3", "glm4_moe"), _USUAL),
-    "mixtral": _MIXTRAL,
-    "deepseek_v2": Naming(interleaved_rope=True),
-    **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe_lite"), _DEEPSEEK_V3),
-    **dict.fromkeys(("ernie4_5", "ernie4_5_moe"), _ERNIE),
-    "gpt_oss": _GPT_OSS,
-    **dict.fromkeys(("qwen2_moe", "qwen3_moe", "qwen3_5", "qwen3_5_moe"), _QWEN),
+    **dict.fromkeys(_USUAL_TYPES, Naming()),
+    **dict.fromkeys(("qwen2_moe", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"), _QWEN),
     "qwen3_next": _QWEN._replace(joined=("linear_attn.in_proj_qkvz.weight",)),
+    "gpt2": _GPT2,
+    "mixtral": _MIXTRAL,
+    "ernie4_5_moe": _ERNIE,
+    "gpt_oss": _GPT_OSS,
     "nemotron_h": _NEMOTRON_H,
 }
 
 
 def naming_of(config: Mapping[str, Any]) -> Naming:
     """Return the naming of a config.json's language model."""
-    text = config.get("text_config")
-    if not isinstance(text, Mapping):
-        text = config
-    type_name = text.get("model_type", config.get("model_type"))
-    naming = NAMINGS.get(str(type_name).removesuffix("_text"))
-    if naming is None:
+    type_name = text_model_in(config).type_name
+    if type_name not in NAMINGS:
+        known = ", ".join(sorted(name.removesuffix("_text") for name in NAMINGS))
         raise InputError(
-            f"weights of model_type {shown(type_name)} cannot be loaded. "
-            f"These can: {', '.join(sorted(NAMINGS))}."
+            f"weights of model_type {shown(type_name)} cannot be loaded. These can: {known}."
         )
-    if naming.interleave_key in text:
-        return naming._replace(interleaved_rope=bool(text[naming.interleave_key]))
-    return naming
+    return NAMINGS[type_name]._replace(interleaved_rope=has_interleaved_rope(config))
 
 
 def short_name(name: str) -> str:
