@@ -4,10 +4,10 @@ import json
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from configurator.errors import InputError, named_in
-from configurator.fields import Checked, from_mapping
+from configurator.fields import Checked, from_mapping, leaves
 from configurator.files.reading import read_json, take_format
 from configurator.files.recipe_file import read_recipe, recipe_text
 from configurator.recipes.limits import StepsOrZero
@@ -88,17 +88,29 @@ def describe(folder: Path, recipe: Recipe, progress: Progress) -> None:
     (folder / PROGRESS_FILE).write_text(text + "\n", encoding="utf-8")
 
 
-def model_differences(saved: Model, model: Model) -> list[str]:
-    """Return the fields that keep a checkpoint of `saved` from being one of `model`."""
-    free = {*FREE_MODEL_FIELDS, *["max_positions"] * (model.position != "learned")}
-    return [x for x, value in vars(model).items() if x not in free and getattr(saved, x) != value]
+def model_fields(model: Model, other: Model) -> dict[str, Any]:
+    """Return a model's values under the dotted keys that it shares with `other`.
+
+    So a section that either lacks is one value, and the RoPE scaling always is.
+    """
+    values = asdict(model)
+    whole = [x for x in values if x == "rope_scaling" or None in (values[x], getattr(other, x))]
+    return dict(leaves(values | dict.fromkeys(whole))) | {x: values[x] for x in whole}
+
+
+def model_differences(saved: Model, model: Model) -> dict[str, tuple[object, object]]:
+    """Return the fields that keep a checkpoint of `saved` from being one of `model`, with both."""
+    free = {*FREE_MODEL_FIELDS, "mamba.chunk", *["max_positions"] * (model.position != "learned")}
+    if "none" not in (saved.router.selection_bias, model.router.selection_bias):
+        free.add("router.selection_bias")  # it only says how the bias is counted
+    before, now = model_fields(saved, model), model_fields(model, saved)
+    return {x: (before[x], now[x]) for x in now if x not in free and before[x] != now[x]}
 
 
 def require_same_model(checkpoint: Checkpoint, model: Model) -> None:
-    saved = checkpoint.recipe.model
     differences = [
-        f"model.{name} is {getattr(saved, name)} there and {getattr(model, name)} here"
-        for name in model_differences(saved, model)
+        f"model.{name} is {before} there and {now} here"
+        for name, (before, now) in model_differences(checkpoint.recipe.model, model).items()
     ]
     if differences:
         raise InputError(

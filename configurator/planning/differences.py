@@ -1,10 +1,11 @@
 """Where two recipes differ, field by field."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from configurator.fields import from_mapping, leaves, nested
+from configurator.files.checkpoint_folders import model_fields
 from configurator.layouts.space import Pins
 from configurator.recipes.kernels import kernels_of
 from configurator.recipes.schema import Recipe
@@ -26,25 +27,26 @@ def is_among(path: str, paths: Collection[str]) -> bool:
     return any(path == other or path.startswith(f"{other}.") for other in paths)
 
 
-def _fields(recipe: Recipe) -> dict[str, Any]:
-    values = asdict(recipe)
-    rope_scaling = values["model"].pop("rope_scaling")  # one value, since it may be absent
-    return {**dict(leaves(values)), "model.rope_scaling": rope_scaling}
+def _fields(recipe: Recipe, other: Recipe) -> dict[str, Any]:
+    """Return a recipe's values, under dotted keys that suit `other` too."""
+    model = {f"model.{x}": value for x, value in model_fields(recipe.model, other.model).items()}
+    return model | dict(leaves(asdict(recipe) | {"model": {}}))
 
 
-def _compared(before: Mapping[str, Any], after: Mapping[str, Any]) -> Differences:
+def _compared(first: Recipe, second: Recipe) -> Differences:
+    before, after = _fields(first, second), _fields(second, first)
     pairs = {x: Difference(before.get(x), after.get(x)) for x in (*before, *after)}
     return {path: pair for path, pair in pairs.items() if pair.before != pair.after}
 
 
 def differences(before: Recipe, after: Recipe) -> Differences:
     """Return every field that differs, with the kernels that each job really runs."""
-    return _compared(*(_fields(replace(x, kernels=kernels_of(x))) for x in (before, after)))
+    return _compared(*(replace(x, kernels=kernels_of(x)) for x in (before, after)))
 
 
 def departures(recipe: Recipe, asked: Recipe, pins: Pins) -> Differences:
     """Return where a recipe is not what was asked for. Its layout need only obey the pins."""
-    found = _compared(_fields(recipe), _fields(with_padding_of(recipe, asked)))
+    found = _compared(recipe, with_padding_of(recipe, asked))
     found = {path: x for path, x in found.items() if is_among(path, _REQUESTED_SECTIONS)}
     for axis, allowed in pins.items():
         value = getattr(recipe.layout, axis)
@@ -65,8 +67,8 @@ def with_padding_of(recipe: Recipe, asked: Recipe) -> Recipe:
 def with_fields_of(recipe: Recipe, asked: Recipe, paths: Collection[str]) -> Recipe:
     """Return `asked` with the recipe's values at `paths`, and with its kernels."""
     paths = [*paths, "kernels"]
-    values = {path: x for path, x in _fields(asked).items() if not is_among(path, paths)}
-    values |= {path: x for path, x in _fields(recipe).items() if is_among(path, paths)}
+    values = {path: x for path, x in _fields(asked, recipe).items() if not is_among(path, paths)}
+    values |= {path: x for path, x in _fields(recipe, asked).items() if is_among(path, paths)}
     sections = nested(values)
     sections["launch"].setdefault("env", {})
     return from_mapping(Recipe, sections)

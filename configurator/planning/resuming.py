@@ -12,7 +12,7 @@ from configurator.recipes.schema import Recipe
 _RANKS_OF_SMALLEST_BUCKET = 40
 _TIED_TO_OPTIMIZER_STATE = (
     *(f"layout.{axis}" for axis in ("tp", "pp", "vpp", "ep", "etp", "chunk_layers", "zero")),
-    *("kernels.dp_overlap", "model.padded_vocab"),
+    *("layout.mtp_before_loss", "kernels.dp_overlap", "model.padded_vocab"),
 )
 # Megatron's scheduler asserts that these are as they were saved. It counts in samples.
 _CHECKED_BY_SCHEDULER = ("training.lr", "training.schedule", "training.optimizer.weight_decay")

@@ -7,8 +7,9 @@ import pytest
 from configurator import InputError, modify_cfg
 from configurator.fields import nested, patched
 from configurator.files.checkpoint_folders import Progress, describe, folder_of_step
+from configurator.planning.differences import differences, with_fields_of
 from configurator.planning.resuming import resumption
-from configurator.recipes import llama
+from configurator.recipes import deepseek, llama, nemotron_h
 from configurator.train.session import Options, session_of
 
 BASE = llama.pretrain_recipe("llama3_8b", num_nodes=4)
@@ -107,3 +108,39 @@ def test_the_example_scripts_refuse_just_what_is_said():
 def test_layouts_and_engines(engine, changes, verdict, reason):
     found = resumption(on(engine), changed(on(engine), changes))
     assert found.verdict == verdict and reason in "".join(found.reasons)
+
+
+DEEPSEEK = deepseek.pretrain_recipe("deepseek_tiny")
+HYBRID = nemotron_h.pretrain_recipe("nemotron_h_tiny")
+
+
+@pytest.mark.parametrize(
+    ("base", "key", "value", "verdict"),
+    [
+        (DEEPSEEK, "model.latent_attention.kv_rank", 16, "no"),
+        (DEEPSEEK, "model.latent_attention.q_rank", None, "no"),
+        (DEEPSEEK, "model.latent_attention", None, "no"),
+        (DEEPSEEK, "model.router.scale", 1.0, "no"),
+        (DEEPSEEK, "model.router.selection_bias", "none", "no"),
+        (DEEPSEEK, "model.mtp_layers", 0, "no"),
+        (DEEPSEEK, "model.router.selection_bias", "parameter", "yes"),
+        (DEEPSEEK, "training.mtp_loss", 0.01, "yes"),
+        (DEEPSEEK, "training.selection_bias_rate", 0.0, "yes"),
+        (HYBRID, "model.mamba.chunk", 8, "yes"),
+    ],
+)
+def test_a_change_within_a_section_is_named_and_judged(base, key, value, verdict):
+    base = on("megatron-core", base)
+    other = changed(base, {key: value})
+    for first, second in ((base, other), (other, base)):
+        found = resumption(first, second)
+        assert found.verdict == verdict and (verdict == "yes" or f"({key})" in found.reasons[0])
+        assert [x for x in differences(first, second) if "kernels" not in x] == [key]
+        assert with_fields_of(first, second, [key]) == first
+
+
+def test_megatrons_optimizer_state_is_tied_to_the_place_of_the_prediction_layers():
+    base = on("megatron-lm", deepseek.pretrain_recipe("deepseek_tiny", num_nodes=1))
+    first = modify_cfg(base, pp=4, zero=1, mbs=1, chunk_layers=[[1], [2], [1], [0]])
+    found = resumption(first, changed(first, {"layout.mtp_before_loss": True}))
+    assert found.verdict == "with_steps" and "layout.mtp_before_loss" in found.reasons[0]
