@@ -16,6 +16,7 @@ MODEL_NAME = "config.json"
 SETTINGS_NAME = "training.json"
 _EXAMPLES = Path(__file__).parent.parent / "examples"
 _EXAMPLE_MODULES = ("example_data.py", "example_run.py")
+_MEGATRON_ONLY = ("mtp_loss", "selection_bias_rate")  # training settings of what is not built here
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
         **{key: getattr(recipe.model, key) for key in model_keys},
         **{key: getattr(recipe.layout, key) for key in layout_keys},
         "steps": recipe.training.steps,
-        **asdict(recipe.training),
+        **{key: x for key, x in asdict(recipe.training).items() if key not in _MEGATRON_ONLY},
     }
 
 

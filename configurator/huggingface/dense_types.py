@@ -79,7 +79,7 @@ NO_ROPE_KEYS = {"no_rope_layers": None, "no_rope_layer_interval": 4, "layer_type
 GRANITE_KEYS = rotary_keys(32, 4096, 32, 11008, 32000, 2048, attention_bias=False) | dict.fromkeys(
     ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"), 1.0
 )
-_GRANITE = ModelType("llama", LLAMA_BLOCK, GRANITE_KEYS | {"mlp_bias": False})
+_GRANITE = ModelType("granite", LLAMA_BLOCK, GRANITE_KEYS | {"mlp_bias": False})
 
 DENSE_TYPES = {
     "gpt2": ModelType("gpt3", _GPT, _GPT2_KEYS, _GPT2_FFN),
@@ -165,7 +165,7 @@ DENSE_TYPES = {
         {"sliding_window_pattern": (), "rope_local_base_freq": ()},
     ),
     "smollm3": ModelType(
-        "llama",
+        "smollm",
         LLAMA_BLOCK,
         rotary_keys(36, 2048, 16, 11008, 128256, 32768, num_key_value_heads=4, rope_theta=2e6)
         | {"tie_word_embeddings": True, "attention_bias": False, "mlp_bias": False}

@@ -102,6 +102,7 @@ EXPERT_TYPES = {
         MISTRAL_KEYS
         | {"norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None}
         | _experts(8, 2, **_BALANCED),
+        _NUM_EXPERTS_FIRST,
     ),
     "qwen2_moe": ModelType(
         "qwen_moe",
@@ -109,6 +110,7 @@ EXPERT_TYPES = {
         rotary_keys(24, 2048, 16, 5632, 151936, 32768, num_key_value_heads=16, **_QWEN_EXPERTS)
         | _experts(60, 4, 1408, shared_expert_intermediate_size=5632)
         | {"qkv_bias": True, "max_window_layers": 28, "layer_types": None},
+        _NUM_EXPERTS,
     ),
     "qwen3_moe": ModelType(
         "qwen_moe",
@@ -284,7 +286,7 @@ EXPERT_TYPES = {
         | _experts(64, 8, norm_topk_prob=False, router_aux_loss_coef=0.01, clip_qkv=None),
     ),
     "minimax_m2": ModelType(
-        "qwen_moe",
+        "minimax",
         {**LLAMA_BLOCK, **WHOLE_QK_NORM, **_BIASED_SIGMOID},
         rotary_keys(62, 3072, 48, 1536, 200064, 196608, num_key_value_heads=8, head_dim=128)
         | {"rope_theta": 5e6, "partial_rotary_factor": None, "rotary_dim": None}
@@ -293,9 +295,9 @@ EXPERT_TYPES = {
         {"use_qk_norm": True, "qk_norm_type": "per_layer", "use_mtp": False}
         | {"scoring_func": "sigmoid", "use_routing_bias": True, "shared_intermediate_size": 0},
     ),
-    "granitemoe": ModelType("qwen_moe", LLAMA_BLOCK, _GRANITE_MOE_KEYS, _LOCAL_EXPERTS),
+    "granitemoe": ModelType("granite", LLAMA_BLOCK, _GRANITE_MOE_KEYS, _LOCAL_EXPERTS),
     "granitemoeshared": ModelType(
-        "qwen_moe",
+        "granite",
         LLAMA_BLOCK,
         _GRANITE_MOE_KEYS | {"shared_expert_intermediate_size": 0},
         {**_LOCAL_EXPERTS, "shared_expert_intermediate_size": ("shared_intermediate_size",)},

@@ -30,13 +30,24 @@ _USUAL_TEXT_TYPES = {
         "video_llama_3",
         "qwen3": "lighton_ocr llava_onevision1_5 ovis2_5 qianfan_ocr qwen3_asr",
         "qwen3_5_text": "minicpmv4_6 minicpmv4_7",
-        "gemma": "paligemma",
         "granite": "granite_speech granite_speech_plus",
         "deepseek_v3": "kimi_k25",
         "nemotron_h": "nemotron_h_omni",
     }.items()
     for wrapper in wrappers.split()
 }
+# Text types whose tie_word_embeddings transformers never reads, and always reads.
+_TIED_BY_OUTER = (
+    *("qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("qwen2_5_omni_text", "qwen3_omni_moe_text"),
+)
+_TIED_BY_ITSELF = ("llama4_text", "nemotron_h")
+# transformers 5 ties these by default, though not on loading a checkpoint that has both matrices.
+_TIED_UNLESS_SAID = (
+    *("deepseek_vl", "deepseek_vl_hybrid", "gemma3", "glmasr", "got_ocr2", "granite_speech"),
+    *("granite_speech_plus", "internvl", "janus", "kimi_k25", "lighton_ocr", "mistral3", "ovis2"),
+    "qwen3_asr",
+)
 
 
 class TextModel(NamedTuple):
@@ -62,23 +73,25 @@ def text_model_in(whole: Config) -> TextModel:
         raise InputError("has no model_type, so it is not a Hugging Face model configuration.")
     if type_name in _USUAL_TEXT_TYPES:
         raise InputError(f"{type_name} has no text_config, which describes its language model.")
-    for outer in reversed(sections[:-1]):
-        if _outer_tying_stands(outer, config, type_name, whole):
-            config = {**config, "tie_word_embeddings": outer["tie_word_embeddings"]}
-            break
+    if wrappers:
+        config = {**config, **_outer_tying(sections[-2], type_name, whole)}
     return TextModel(type_name, config, bool(wrappers) or "vision_config" in whole)
 
 
-def _outer_tying_stands(outer: Config, text: Config, type_name: str, whole: Config) -> bool:
-    """Whether the section around the text model says if its embeddings are tied."""
-    tied = outer.get("tie_word_embeddings")
-    if tied is None:
-        return False
-    if tied and "tie_word_embeddings" not in text:
-        return True
-    # transformers 5 moved the output layer, and so this key, out of the text model. These two
-    # still hold a whole language model.
-    return is_from_transformers_5(whole) and type_name not in ("llama4_text", "nemotron_h")
+def _outer_tying(outer: Config, type_name: str, whole: Config) -> Config:
+    """Return `tie_word_embeddings` of the section around the text model, where that one counts."""
+    key = "tie_word_embeddings"
+    if type_name in _TIED_BY_OUTER and outer.get("model_type") in _OWN_TEXT_TYPES:
+        return {key: outer.get(key, False)}
+    if type_name in _TIED_BY_ITSELF or outer.get(key) is None:
+        return {}
+    # transformers 5 moved the output layer, and with it this key, out of the text model.
+    return {key: outer[key]} if outer[key] or is_from_transformers_5(whole) else {}
+
+
+def is_tied_by_default(whole: Config) -> bool:
+    """Whether transformers 5 ties a multimodal model's embeddings because the file is silent."""
+    return whole.get("model_type") in _TIED_UNLESS_SAID and "tie_word_embeddings" not in whole
 
 
 def is_from_transformers_5(config: Config) -> bool:

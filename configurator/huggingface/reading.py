@@ -14,10 +14,15 @@ from configurator.huggingface.model_types import (
     MODEL_TYPES,
     TextModel,
     is_from_transformers_5,
+    is_tied_by_default,
     text_model_in,
 )
 from configurator.huggingface.refusals import refuse_unknown_type, refuse_variants
-from configurator.huggingface.rope import rope_fields, with_rope_parameters
+from configurator.huggingface.rope import (
+    rope_fields,
+    unread_rope_keys,
+    with_rope_parameters,
+)
 from configurator.recipes.catalog import FAMILIES
 from configurator.recipes.family import Preset
 from configurator.recipes.schema import Model, Training
@@ -86,7 +91,7 @@ def _convert(whole: Config, name: str) -> Sized:
     fields = _fields(model_type, text.config, keys)
     refuse_variants(text.type_name, text.config, keys, fields)
     model = Model(name=name, family=model_type.family, **fields)
-    return Sized(Preset(model, _training(model, keys)), _notes(whole, text, model))
+    return Sized(Preset(model, _training(model, keys)), _notes(whole, text, keys, model))
 
 
 def _keys_of(text: TextModel) -> Config:
@@ -120,7 +125,13 @@ def _fields(model_type: ModelType, config: Config, keys: Config) -> dict[str, An
         fields.pop("qk_norm_kind", None)
     if fields.get("architecture") == "encoder":
         fields["sentence_head"] = "maskedlm" not in str(config.get("architectures")).lower()
-    return with_layer_mix(keys, fields | rope_fields(keys, fields["head_dim"]))
+    fields |= rope_fields(keys, fields["head_dim"])
+    if (
+        fields.get("rope_theta_in_window") == fields.get("rope_theta")
+        and "rope_scaling" not in fields
+    ):
+        fields["rope_theta_in_window"] = None
+    return with_layer_mix(keys, fields)
 
 
 def _plain_fields(model_type: ModelType, config: Config, keys: Config) -> dict[str, Any]:
@@ -193,10 +204,11 @@ def _training(model: Model, keys: Config) -> Training:
     )
 
 
-def _notes(whole: Config, text: TextModel, model: Model) -> tuple[str, ...]:
+def _notes(whole: Config, text: TextModel, keys: Config, model: Model) -> tuple[str, ...]:
     config = text.config
     ignored = MODEL_TYPES[text.type_name].ignored.items()
     unread = [f"{key}={shown(config[key])}" for key, x in ignored if config.get(key, x) != x]
+    unread += unread_rope_keys(config, keys)
     notes = {
         "Only the language model is planned, not the vision or audio parts.": text.is_part,
         "quantization_config is left out: training is planned unquantized.": "quantization_config"
@@ -204,6 +216,9 @@ def _notes(whole: Config, text: TextModel, model: Model) -> tuple[str, ...]:
         "The router's jitter noise is left out.": config.get("router_jitter_noise"),
         "transformers 5 calls every mT5 tied. This one is planned untied, as Google's are; "
         "model.tied=true changes that.": _tying_is_lost(text) and config.get("tie_word_embeddings"),
+        "The embeddings are planned untied, as the language model's are. A new model of this type "
+        "is tied in transformers 5; model.tied=true changes that.": is_tied_by_default(whole)
+        and not model.tied,
         f"transformers ignores {', '.join(unread)} in this type, and so does the plan.": unread,
         "Multi-token prediction is planned as Megatron builds it; model.mtp_layers=0 leaves it "
         "out.": model.mtp_layers,

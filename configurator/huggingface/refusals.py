@@ -1,5 +1,6 @@
 """What a config.json may ask for that we do not model."""
 
+import math
 from collections.abc import Mapping
 
 from configurator.errors import InputError, shown
@@ -13,6 +14,7 @@ _SIGNS = {
     "compressed attention": ("compress_ra",),
     "latent attention (MLA) of its own": ("kv_lora_rank",),
 }
+_FP32_MAX = 3.4e38  # some files have a larger number in place of infinity
 
 
 def refuse_unknown_type(type_name: str, config: Config) -> None:
@@ -61,13 +63,11 @@ def refuse_variants(type_name: str, config: Config, keys: Config, fields: Config
 
 def _mamba_variants(keys: Config) -> dict[str, bool]:
     # transformers 5 writes infinity, which JSON lacks, as {"__float__": "Infinity"}.
-    limits = [
-        float(limit["__float__"] if isinstance(limit, Mapping) else limit)
-        for limit in keys["time_step_limit"] or ()
-    ]
+    limits = keys["time_step_limit"] or (0, math.inf)
+    least, most = (float(x["__float__"] if isinstance(x, Mapping) else x) for x in limits)
     return {
         "biases in Mamba's projections (use_bias)": keys["mamba_bias"],
         "Mamba without a bias in its convolution (use_conv_bias)": not keys["use_conv_bias"],
         "a mamba_hidden_act other than silu": keys["mamba_hidden_act"] not in ("silu", "swish"),
-        "a limit on Mamba's time step (time_step_limit)": limits not in ([], [0, float("inf")]),
+        "a limit on Mamba's time step (time_step_limit)": least > 0 or most < _FP32_MAX,
     }

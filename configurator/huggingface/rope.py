@@ -4,9 +4,11 @@ from typing import Any
 
 from configurator.errors import InputError
 from configurator.huggingface.keys import Config
-from configurator.recipes.yarn import YARN_FIELDS, yarn_attention_factor
+from configurator.recipes.yarn import YARN_FIELDS, yarn_attention_factor, yarn_softmax_factor
 
+LLAMA3_FIELDS = ("low_freq_factor", "high_freq_factor")  # of a `RopeScaling`
 _ORIGINAL = "original_max_position_embeddings"
+_PLAIN = {"rope_type": "default"}
 _NESTED_KEYS = ("rope_theta", "partial_rotary_factor", "llama_4_scaling_beta")
 
 
@@ -14,17 +16,20 @@ def with_rope_parameters(config: Config, keys: Config) -> Config:
     """Return the keys with `rope_parameters` of the full layers, and what that nests beside it."""
     if "rope_theta" not in keys:
         return keys
-    rope = config.get("rope_scaling") or config.get("rope_parameters")
-    rope = (keys.get("rope_parameters") or {}) if rope is None else rope
-    keys = dict(keys)
-    if "rope_local_base_freq" in keys:
-        nested = config.get("rope_parameters") or {}
-        in_window = nested.get("sliding_attention") or {}
+    keys, parameters = dict(keys), config.get("rope_parameters")
+    if parameters is None:
+        parameters = keys.get("rope_parameters") or {}
+    rope = config.get("rope_scaling") or parameters
+    if "rope_local_base_freq" in keys:  # such types have parameters for each kind of layer
+        in_window = parameters.get("sliding_attention") or {}
         if _kind(in_window) != "default":
             raise InputError("RoPE scaling in the sliding-window layers is not modelled.")
         keys["rope_local_base_freq"] = in_window.get("rope_theta", keys["rope_local_base_freq"])
-        rope = {**(nested.get("full_attention") or {}), **rope}
-    rope = rope.get("full_attention", rope) or {}
+        rope = {
+            **(parameters.get("full_attention") or _PLAIN),
+            **(config.get("rope_scaling") or {}),
+        }
+    rope = rope.get("full_attention", rope)
     if _ORIGINAL in config:
         rope = {_ORIGINAL: config[_ORIGINAL], **rope}
     keys |= {key: rope[key] for key in _NESTED_KEYS if key in rope and key in keys}
@@ -40,16 +45,30 @@ def rope_fields(keys: Config, head_dim: int) -> dict[str, Any]:
     kind = _kind(rope)
     if kind in ("default", "mrope"):  # on text alone, multimodal RoPE is plain RoPE
         return fields
-    if kind == "llama3" and (rope.get("low_freq_factor"), rope.get("high_freq_factor")) != (1, 4):
-        raise InputError("llama3 RoPE scaling is modelled with frequency factors 1 and 4 only.")
     original = rope.get(_ORIGINAL)
     factor = rope.get("factor") or keys["max_position_embeddings"] / original
     scaling = {"kind": kind, "factor": factor, "original_positions": original}
+    if kind == "llama3":
+        scaling |= {name: rope.get(name) for name in LLAMA3_FIELDS}
     fields["rope_scaling"] = scaling | (_yarn_fields(rope, factor) if kind == "yarn" else {})
     if "kv_lora_rank" in keys and rope.get("mscale_all_dim"):
-        on_queries_and_keys = yarn_attention_factor(factor, rope["mscale_all_dim"], 0)
-        fields["attention_scale"] = on_queries_and_keys**2 * head_dim**-0.5
+        on_scores = yarn_softmax_factor(factor, rope["mscale_all_dim"])
+        fields["attention_scale"] = on_scores * head_dim**-0.5
     return fields
+
+
+def unread_rope_keys(config: Config, keys: Config) -> list[str]:
+    """Return what transformers passes over in a type with parameters for each kind of layer."""
+    if "rope_local_base_freq" not in keys:
+        return []
+    parameters, scaling = config.get("rope_parameters"), config.get("rope_scaling") or {}
+    is_unread = {
+        "rope_parameters without a section full_attention": parameters
+        and "full_attention" not in parameters,
+        "rope_scaling with type in place of rope_type": "type" in scaling
+        and "rope_type" not in scaling,
+    }
+    return [words for words, holds in is_unread.items() if holds]
 
 
 def _kind(rope: Config) -> Any:
@@ -67,8 +86,9 @@ def _yarn_fields(rope: Config, factor: float) -> dict[str, Any]:
 def _query_scaling(keys: Config, rope: Config) -> dict[str, Any]:
     if beta := keys.get("llama_4_scaling_beta"):
         positions = rope.get(_ORIGINAL, keys["max_position_embeddings"])
-        return {"query_scaling": {"beta": beta, "positions": positions}}
-    if keys.get("attn_temperature_tuning") and keys["attn_scale"]:
-        scaling = {"beta": keys["attn_scale"], "positions": keys["floor_scale"]}
-        return {"query_scaling": {**scaling, "only_without_rope": True}}
-    return {}
+    elif beta := keys.get("attn_temperature_tuning") and keys["attn_scale"]:
+        positions = keys["floor_scale"]
+    else:
+        return {}
+    scaling = {"beta": beta, "positions": positions, "only_without_rope": "floor_scale" in keys}
+    return {"query_scaling": scaling}

@@ -4,6 +4,7 @@ Each model type is given as much of the model as it has keys for. Our own reader
 file describes, and the type that comes nearest is kept.
 """
 
+import dataclasses
 import functools
 import json
 import math
@@ -14,6 +15,7 @@ from configurator.fields import field_types, stored_fields, value_at
 from configurator.huggingface.keys import PLAIN_FIELDS, SPELLINGS
 from configurator.huggingface.model_types import MODEL_TYPES
 from configurator.huggingface.reading import model_of
+from configurator.huggingface.rope import LLAMA3_FIELDS
 from configurator.recipes.schema import Model, RopeScaling
 from configurator.recipes.yarn import YARN_FIELDS
 
@@ -100,12 +102,23 @@ def config_text(model: Model) -> str:
 
 def model_support(model: Model) -> ModelSupport:
     """Return how the nearest model of transformers differs from this one."""
+    if unwritten := _unwritten_features(model):
+        features = ", ".join(f"model.{name}" for name in unwritten)
+        return ModelSupport(
+            (), (f"no config.json is written for {features}; try a Megatron engine",)
+        )
     config, needs, substitutions = _nearest(model)
     if needs:
         nearest = f"the nearest, {config['model_type']}, needs {', '.join(needs)}"
         return ModelSupport((), (f"transformers has no model with these weights; {nearest}",))
     warning = "transformers soft-caps attention scores only with eager or flash attention."
     return ModelSupport(tuple(substitutions), (), (warning,) if model.attention_softcap else ())
+
+
+def _unwritten_features(model: Model) -> list[str]:
+    """Return the rarely set fields that are in use. None of the types written here has them."""
+    rare = (field for field in dataclasses.fields(Model) if "rarely_set" in field.metadata)
+    return [field.name for field in rare if getattr(model, field.name) != field.default]
 
 
 @functools.lru_cache(maxsize=16)  # every candidate of a plan asks
@@ -199,7 +212,7 @@ def _layer_types(model: Model) -> list[str]:
 def _rope_scaling(scaling: RopeScaling, max_positions: int) -> dict[str, Any]:
     keys: dict[str, Any] = {"rope_type": scaling.kind, "factor": scaling.factor}
     if scaling.kind == "llama3":
-        keys |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        keys |= {name: getattr(scaling, name) for name in LLAMA3_FIELDS}
     if scaling.kind in ("llama3", "yarn"):
         keys["original_max_position_embeddings"] = scaling.original_positions or max_positions
     if scaling.kind == "yarn":
