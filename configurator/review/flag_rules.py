@@ -189,22 +189,12 @@ def _of_kernels(given: Given, release: str) -> Iterator[FlagRule]:
         yield FlagRule(rule)
 
 
-def _of_attention(given: Given, release: str) -> Iterator[FlagRule]:
-    """Yield the rules of the kinds of attention that take only one exchange over cp."""
-    exchange = "--cp-comm-type"
-
-    def needs(what: str, kind: str) -> FlagRule:
-        reason = f"with {what}, cp={{cp}} needs {exchange} {kind}"
-        return FlagRule(Rule(what, ("cp",), lambda r, x: x.cp == 1, reason), {exchange: (kind,)})
-
-    sinks = given.get("--softmax-type") in (("learnable",), ("off-by-one",))
-    if sinks and given.get(exchange) != ("a2a",):  # a rule of Transformer Engine's
-        yield needs("attention sinks", "a2a")
-    if given.get("--experimental-attention-variant") == ("dsa",):
-        if not at_least(release, "0.19"):
-            yield _without_cp("before Megatron-LM 0.19, sparse attention")
-        elif not set(given.get(exchange, ("p2p",))) <= {"allgather", "all_gather"}:
-            yield needs("sparse attention", "allgather")
+def _of_sinks(given: Given) -> Iterator[FlagRule]:
+    """Yield a rule of Transformer Engine's: its other exchanges over cp have no sinks."""
+    flag, exchange = "--softmax-type", "--cp-comm-type"
+    if given.get(flag) in (("learnable",), ("off-by-one",)) and given.get(exchange) != ("a2a",):
+        reason = f"with attention sinks, cp={{cp}} needs {exchange} a2a"
+        yield FlagRule(Rule(flag, ("cp",), lambda r, x: x.cp == 1, reason), {exchange: ("a2a",)})
 
 
 def _of_tp_overlap(given: Given) -> Iterator[FlagRule]:
@@ -296,5 +286,5 @@ def flag_rules(given: Given, release: str) -> list[FlagRule]:
     given = {flag: values for flag, values in given.items() if not is_ignored(flag, release)}
     rules = [each for each in _OF_SWITCHES if each.rule.name in given]
     rules += [*_of_ep_overlap(given, release), *_of_tp_overlap(given), *_of_kernels(given, release)]
-    rules += _of_attention(given, release)
+    rules += _of_sinks(given)
     return [*rules, *_of_counts(given), *_of_batches(given), *_of_evaluation(given)]

@@ -112,6 +112,9 @@ def _of_later_releases(flags: Flags) -> dict[str, str]:
     found |= {x: flag for (flag, value), x in _LATER_CHOICES.items() if flags.peek(flag) == value}
     if flags.peek(pooling := "--dsa-indexer-kpool") not in ("", "1"):
         found["an indexer that pools its keys"] = pooling
+    gathers_keys = flags.peek("--cp-comm-type") in ("allgather", "all_gather")
+    if gathers_keys and flags.peek(VARIANT) == "dsa" and flags.peek(AXIS_FLAGS["cp"]) != "1":
+        found["sparse attention with context parallelism"] = AXIS_FLAGS["cp"]
     return found
 
 

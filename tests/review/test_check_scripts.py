@@ -180,8 +180,8 @@ def test_a_list_of_flags_and_a_recipe_share_one_table(configure):
 @pytest.mark.parametrize(
     ("flags", "keys", "code", "part"),
     [
-        ("--multi-latent-attention --mtp-num-layers 1", "", 2, "multi-token prediction"),
-        ("--num-experts 4 --moe-layer-freq 2", "", 2, "dense layers among"),
+        ("--multi-latent-attention", "", 2, "latent attention with positions other than rotary"),
+        ("--num-experts 4 --moe-layer-freq [0,1]", "", 1, "lists 2 layers"),
         ("--position-embedding-type alibi", "", 2, "alibi"),
         ("--group-query-attention --num-query-groups 3", "", 1, "must divide"),
         ("--hidden-size big", "", 1, "takes a whole number"),
