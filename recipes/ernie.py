@@ -1,8 +1,9 @@
 """ERNIE 4.5's text models with experts. Other sizes take the 21B's block.
 
 Settings are those of examples/pre-training in github.com/PaddlePaddle/ERNIE. The tokens are the
-length of the 300B's schedule there; the 21B takes them and the batch from the 300B. The makers held
-the rate until near the end, where ours is a cosine, and added a loss on the router that we lack.
+length of the 300B's schedule there; the 21B takes them and the batch from the 300B, and lends it
+its warm-up. The makers held the rate until near the end, where ours is a cosine, and added a loss
+on the router that we lack.
 """
 
 from configurator.recipes.family import BILLION, MIN_EXPERT_LAYERS, Family, Size

@@ -99,6 +99,12 @@ def sized_model(
         require_size(model, billions)
     elif "layers" in fixed:
         model = _settle_width(family, block, billions)
+        if (
+            template.model.dense_layers
+            and model.expert_ffn
+            and not fixed.keys() & {"ffn", "expert_ffn"}
+        ):
+            model = _settle_experts(model, billions, fixed)
     elif "hidden" in fixed:
         model = block.settle_depth(block.at(band_of_width(family, fixed["hidden"])), billions)
     else:
@@ -309,6 +315,14 @@ def _settle_width(family: Family, block: FamilyBlock, billions: float) -> Model:
     if not close:
         return min(models, key=lambda model: size_error(model, billions))
     return max(close, key=lambda model: math.gcd(model.hidden, 1024))
+
+
+def _settle_experts(model: Model, billions: float, fixed: Mapping[str, Any]) -> Model:
+    """Return the model with the roundest experts within tolerance: narrow ones grow in leaps."""
+    kept = {key: fixed[key] for key in fixed.keys() & {"shared_expert_ffn"}}
+    widths = (model.active_ffn + step for step in (0, -32, 32, -16, 16))
+    models = (with_overrides(model, {"expert_ffn": x, **kept}) for x in widths if x > 0)
+    return next((x for x in models if size_error(x, billions) <= SIZE_TOLERANCE), model)
 
 
 def _narrower_bands(family: Family, band: Band) -> Iterator[Band]:

@@ -1,12 +1,14 @@
 """Presets against figures that were counted elsewhere: the last columns of the table say where."""
 
 import csv
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
 
 from configurator import InputError, modify_cfg, recipes, why_illegal
+from configurator.huggingface.reading import read_huggingface
 from configurator.recipes.catalog import FAMILIES, PRESET_FAMILIES, find_model
 from configurator.recipes.hardware import cluster_of, shipped_names
 from configurator.sizing.counts import active_parameters, parameters
@@ -14,12 +16,63 @@ from configurator.sizing.shape import band_lr
 
 TABLE = Path(__file__).parents[1] / "data" / "models.csv"
 ROWS = list(csv.DictReader(TABLE.read_text(encoding="utf-8").splitlines()))
+COUNTS = list(csv.DictReader(TABLE.with_name("preset_counts.csv").read_text().splitlines()))
 TINY = ["gpt3_tiny", "llama_tiny", "mixtral_tiny", "bert_tiny", "t5_tiny"]
+TINY_WITH_EXPERTS = [
+    f"{x}_tiny" for x in ("deepseek", "glm", "gpt_oss", "qwen3_next", "nemotron_h")
+]
 each_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row["name"])
 
 
 def test_every_preset_is_checked():
-    assert set(PRESET_FAMILIES) == {*(row["name"] for row in ROWS), *TINY}
+    assert set(PRESET_FAMILIES) == {*(x["name"] for x in ROWS + COUNTS), *TINY, *TINY_WITH_EXPERTS}
+
+
+@pytest.mark.parametrize("row", COUNTS, ids=lambda row: row["name"])
+def test_count(row):
+    model = find_model(row["name"]).model
+    assert parameters(model) == int(row["parameters_by_transformers"])
+    assert model.hybrid_pattern is None or len(model.hybrid_pattern) == model.layers
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("deepseek-v2-lite", "deepseek-v3", "glm-5.2", "gpt-oss-120b", "llama4-maverick"),
+        *("nemotron-3-nano-4b", "nemotron-h-8b", "nemotron-h-56b", "qwen3-next-80b-a3b"),
+    ],
+)
+def test_a_preset_is_the_model_of_its_shape(name):
+    read = read_huggingface(str(TABLE.with_name("shapes") / f"{name}.json"))[0].model
+    preset = find_model(name).model
+    # The files hold shapes, and leave these to transformers' defaults.
+    unstated = (
+        "name",
+        "max_positions",
+        "rope_theta",
+        "rope_scaling",
+        "attention_scale",
+        "init_std",
+    )
+    assert replace(read, **{key: getattr(preset, key) for key in unstated}) == preset
+
+
+def test_no_two_names_are_spelled_alike():
+    for name, family in PRESET_FAMILIES.items():
+        assert find_model(name.upper().replace("_", "-")) == family.preset(name)
+    assert all(find_model(name) is family for name, family in FAMILIES.items())
+
+
+def test_a_name_on_the_hub_leads_to_its_preset(configure):
+    result = configure("model=deepseek-ai/DeepSeek-V3.2")
+    assert result.code == 2 and "model=deepseek_v32?" in result.err
+
+
+@pytest.mark.parametrize("name", TINY_WITH_EXPERTS)
+@pytest.mark.parametrize("keys", ["tp=4", "ep=4", "pp=4", "tp=2 pp=2"])
+def test_a_tiny_preset_can_rehearse_each_axis(configure, name, keys):
+    result = configure(f"model={name} gpu=cpu gpus=4 gpu.memory_gib=16 {keys} top=1")
+    assert result.code == 0, result.err
 
 
 @each_row

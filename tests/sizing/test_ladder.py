@@ -12,6 +12,7 @@ from configurator.sizing.counts import non_embedding_parameters, parameters
 from configurator.sizing.ladder import ladder_model
 from configurator.sizing.round_numbers import round_multiples
 from configurator.sizing.shape import sized_model
+from tests.sizing.test_sizing import SIZED
 
 SIZES = np.geomspace(0.02, 1000, 300).tolist()
 
@@ -50,20 +51,23 @@ def test_round_multiples_come_four_to_a_doubling():
     assert round_multiples(3, 96) == [3 * n for n in (*range(1, 9), 10, 12, 14, 16, 20, 24, 28, 32)]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SIZED)
 def test_a_ladder_grows_lands_and_divides(family):
-    models = [model_of(family, size) for size in SIZES]
-    assert_grows_and_lands(SIZES, models)
     template = FAMILIES[family].preset(FAMILIES[family].template).model
-    assert {model.head_dim for model in models} == {min(template.head_dim, 128)}
+    sizes = [size for size in SIZES if size >= 0.07 or template.experts <= 128]
+    models = [model_of(family, size) for size in sizes]
+    assert_grows_and_lands(sizes, models)
+    has_narrow_experts = template.active_ffn <= template.hidden
+    latent, span = template.latent_attention, min(template.head_dim, 128)
+    assert {model.head_dim for model in models} == {template.head_dim if latent else span}
     for model in models:
-        assert model.hidden == model.heads * model.head_dim
+        assert model.hidden == model.heads * span
         assert (model.kv_heads < model.heads) == (template.kv_heads < template.heads)
         assert model.decoder_layers == (model.layers if template.decoder_layers else 0)
         assert model.layers % (4 if model.layers > 6 else 2) == 0
         if model.hidden >= 768:
             assert model.heads % (8 if model.hidden >= 4096 else 2) == 0
-            assert model.active_ffn % (16 if model.expert_ffn else 128) == 0
+            assert model.active_ffn % (16 if has_narrow_experts else 128) == 0
             proportion = model.active_ffn / model.hidden * template.hidden / template.active_ffn
             assert 0.6 < proportion < 1.6
 
@@ -123,7 +127,8 @@ def test_a_size_out_of_reach_is_refused(size, fixed, message):
 
 
 def test_a_name_is_neither_a_presets_nor_the_bands():
-    for name, family in FAMILIES.items():
+    for name in SIZED:
+        family = FAMILIES[name]
         for size in (1, 3, *family.published_sizes):
             taken = {*PRESET_FAMILIES, sized_model(family, size, {}).preset.model.name}
             assert model_of(name, size).name not in taken

@@ -12,6 +12,7 @@ from configurator.sizing.counts import active_parameters, parameters
 from configurator.sizing.overrides import with_overrides
 from configurator.sizing.shape import size_error, sized_model
 
+SIZED = [name for name, family in FAMILIES.items() if not family.why_no_size]
 # The limit in billions, hidden, heads, and lr x 1e4 or the FFN.
 DECODER = [
     (0.25, 768, 12, 6), (0.5, 1024, 16, 3), (1, 1536, 16, 2.5), (2, 2048, 16, 2),
@@ -91,7 +92,7 @@ def test_bad_sizes(size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", SIZED)
 def test_sizes_land_within_five_percent_in_the_familys_own_block(name):
     family = FAMILIES[name]
     template = family.preset(family.template).model
@@ -146,6 +147,9 @@ def test_a_stump_is_made_narrower_and_says_so(configure):
         ("mistral", 7, "mistral_7b"),
         ("mixtral", 47, "mixtral_8x7b"),
         ("mixtral", 141, "mixtral_8x22b"),
+        ("deepseek", 16, "deepseek_v2_lite"),
+        ("glm", 106, "glm45_air"),
+        ("gpt_oss", 120, "gpt_oss_120b"),
         ("bert", 0.11, "bert_110m"),
         ("bert", "340m", "bert_340m"),
     ],
@@ -157,7 +161,13 @@ def test_published_sizes(configure, family, size, preset):
 
 
 def test_no_other_size_is_published():
-    assert sum(len(family.published_sizes) for family in FAMILIES.values()) == 14
+    assert sum(len(family.published_sizes) for family in FAMILIES.values()) == 29
+
+
+@pytest.mark.parametrize("name", SIZED)
+def test_a_published_size_is_near_its_models(name):
+    for size, preset in FAMILIES[name].published_sizes.items():
+        assert size_error(find_model(preset).model, size) < 0.05
 
 
 @pytest.mark.parametrize(("family", "size"), [("gpt3", 5), ("t5", 3), ("gemma", 7), ("qwen", 8.0)])
