@@ -18,6 +18,7 @@ PATTERN, OLD_PATTERN = "--hybrid-layer-pattern", "--hybrid-override-pattern"
 MTP_PATTERN, MTP_LAYERS = "--mtp-hybrid-override-pattern", "--mtp-num-layers"
 _RATIOS = ("--hybrid-attention-ratio", "--hybrid-mlp-ratio")
 STOCK_SCRIPTS = ("pretrain_mamba.py", "pretrain_hybrid.py")
+SCRIPT_WORDS = "mamba|hybrid"  # in the name of any script that trains one
 STOCK_SPECS = ("mamba_stack_spec", "hybrid_stack_spec")
 
 
@@ -44,7 +45,7 @@ def _asking_flag(flags: Flags) -> str | None:
 
 
 def is_hybrid(flags: Flags, script_name: str) -> bool:
-    return bool(_asking_flag(flags) or re.search("mamba|hybrid", script_name))
+    return bool(_asking_flag(flags) or re.search(SCRIPT_WORDS, script_name))
 
 
 def _spread(letters: list[str], letter: str, count: int, gap: float) -> None:

@@ -12,7 +12,7 @@ from configurator.recipes.schema import Model
 from configurator.review.attention import attention_values, position_values
 from configurator.review.experts import expert_values
 from configurator.review.flags import BrokenJob, Flags, Problem
-from configurator.review.hybrids import hybrid_values
+from configurator.review.hybrids import SCRIPT_WORDS, hybrid_values
 from configurator.review.settings import read_section
 from configurator.shell.launch_line import text_of
 
@@ -23,10 +23,18 @@ _USUAL_VOCABS = {
     "Llama2Tokenizer": 32000,
     "Llama3Tokenizer": 128256,
 }
-_VOCABS_BY_NAME = {
+_VOCABS_BY_NAME = {  # the first that matches
     r"llama[-_]?3": 128256,
     r"llama[-_]?2|mistral[-_]7b[-_]v0\.[12]|mixtral[-_]8x7b": 32000,
+    r"llama[-_]?4": 202048,
+    r"qwen[-_]?3[._]5(?!\d*b)": 248320,
     r"qwen[-_]?[23]": 151936,
+    r"deepseek[-_]?(v3|r1(?![-_]distill))": 129280,
+    r"deepseek[-_]?v2": 102400,
+    r"kimi[-_]?k2|moonlight": 163840,
+    r"glm[-_]?4[._]5": 151552,
+    r"gpt[-_]?oss": 201088,
+    r"nemotron[-_](h|3[-_](nano|super|ultra))\b": 131072,
     r"gpt[-_]?2": 50257,
     r"gpt[-_]?neox|pythia": 50277,
 }
@@ -35,7 +43,7 @@ _VOCABS_BY_NAME = {
 def architecture_of(flags: Flags, script_name: str) -> str:
     if "model.architecture" in flags.keys:
         return str(flags.keys["model.architecture"])
-    if re.search("gpt|mamba|hybrid", script_name):
+    if re.search(f"gpt|{SCRIPT_WORDS}", script_name):
         return "decoder"
     if "t5" in script_name or "--decoder-seq-length" in flags:
         return "encoder_decoder"

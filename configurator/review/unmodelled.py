@@ -4,6 +4,7 @@ import re
 
 from configurator.errors import shown
 from configurator.megatron import pairs
+from configurator.megatron.releases import ENTRY_SCRIPTS
 from configurator.review import hybrids
 from configurator.review.attention import GATED_DELTA_VARIANTS, VARIANT
 from configurator.review.flags import Flags, Unmodelled
@@ -118,15 +119,19 @@ def _of_later_releases(flags: Flags) -> dict[str, str]:
     return found
 
 
-def _of_hybrids(flags: Flags) -> dict[str, str]:
+def _of_hybrids(flags: Flags, script_name: str) -> dict[str, str]:
     found = {
         f"{what} as a letter of a hybrid's pattern": letter
         for flag in (hybrids.PATTERN, hybrids.OLD_PATTERN, hybrids.MTP_PATTERN)
         for letter, what in _HYBRID_LETTERS.items()
         if letter in flags.peek(flag)
     }
+    is_own_script = script_name not in ("", *ENTRY_SCRIPTS.values())
     if (spec := hybrids.spec_name(flags)) not in ("", *hybrids.STOCK_SPECS):
         found["a hybrid of other layers than Megatron's usual ones"] = f"--spec {spec}"
+    elif is_own_script and not (spec or re.search(hybrids.SCRIPT_WORDS, script_name)):
+        # In Pai-Megatron-Patch's script for Qwen3-Next, M is a gated delta net.
+        found["a hybrid without --spec, whose script chooses its layers"] = script_name
     return found
 
 
@@ -162,4 +167,4 @@ def _of_combinations(flags: Flags, script_name: str) -> dict[str, str]:
     else:
         first, others = "the gated delta net", window if any(gated_delta.values()) else {}
     found = {f"{first} with {what}": flag for what, flag in others.items() if flag}
-    return {**found, **_of_hybrids(flags)} if is_hybrid else found
+    return {**found, **_of_hybrids(flags, script_name)} if is_hybrid else found

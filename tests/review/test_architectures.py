@@ -28,12 +28,14 @@ from tests.review.architecture_scripts import (
     MAMBA,
     PATTERN,
     PP,
+    SPEC,
     TP,
     VARIANT,
     problems_of,
     read,
 )
 from tests.support.launch_scripts import imported, write_script
+from tests.support.real_megatron.jobs import job
 
 pytestmark = pytest.mark.usefixtures("configure")
 
@@ -249,3 +251,29 @@ def test_a_pattern_in_extra_args_decides_the_stages(configure):
     plan = configure(keys, "extra_args=--hybrid-layer-pattern MEM|*-M*E").json
     layout = plan["candidates"][0]["layout"]
     assert (layout["pp"], layout["vpp"]) == (2, 1)
+
+
+def test_a_hybrid_of_an_unknown_script_needs_megatrons_spec():
+    assert read(HYBRID, entry="qwen3_next").problems == []
+    with pytest.raises(Unmodelled, match="whose script chooses its layers"):
+        read(HYBRID.replace(SPEC, ""), entry="qwen3_next")
+
+
+@pytest.mark.parametrize(
+    ("name", "preset"),
+    [
+        ("Qwen/Qwen3.5-9B", "qwen35_9b"),
+        ("Qwen/Qwen3-Next-80B-A3B-Instruct", "qwen3_next_80b_a3b"),
+        ("deepseek-ai/DeepSeek-V3", "deepseek_v3"),
+        ("deepseek-ai/DeepSeek-V2-Lite", "deepseek_v2_lite"),
+        ("moonshotai/Kimi-K2-Base", "kimi_k2"),
+        ("zai-org/GLM-4.5-Air", "glm45_air"),
+        ("openai/gpt-oss-20b", "gpt_oss_20b"),
+        ("meta-llama/Llama-4-Scout-17B-16E", "llama4_scout"),
+        ("nvidia/Nemotron-H-8B-Base-8K", "nemotron_h_8b"),
+    ],
+)
+def test_a_tokenizers_name_gives_the_vocabulary_of_its_preset(name, preset):
+    line = DENSE.replace("--vocab-size 1000 --padded-vocab-size 1024", "")
+    found = read(f"{line} --tokenizer-type HuggingFaceTokenizer --tokenizer-model {name}")
+    assert found.recipe.model.vocab == job(preset).model.vocab
