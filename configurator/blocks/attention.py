@@ -65,6 +65,9 @@ def _attention(
     model: Model, how: Execution, projections: list[Op], scores: Scores, *, rope: bool
 ) -> Block:
     norm_and_rope = [_norm_and_rope(model, how, x, rope=rope) for x in (scores.query, scores.key)]
+    if not (rope or model.qk_norm) and model.kv_heads < model.heads:
+        # Queries are copied out of the projection, all of which the keys and values keep alive.
+        norm_and_rope[0] = Elementwise("copy", scores.query, saved=how.value_bytes)
     ops = [*projections, *norm_and_rope, scores, *output_projection(model, how, scores.output)]
     return sublayer("attention", model, how, hidden_states(model, scores.query.rows), ops)
 

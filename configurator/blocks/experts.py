@@ -30,6 +30,8 @@ def experts(model: Model, how: Execution) -> Block:
     routed = Tensor(ROUTED, model.expert_latent or model.hidden, WHOLE, top_k=model.top_k)
     inner = Tensor(ROUTED, model.active_ffn, ETP, top_k=model.top_k)
     first, activation, second = ffn("experts", model, how, routed, inner, model.experts)
+    if not (model.gated or how.fused_activation):  # weighing by the router's scores keeps one more
+        activation = activation._replace(saved=activation.saved + how.value_bytes)
     permute_passes = PERMUTE_PASSES + FP8_CAST_PASSES * how.fp8
     counted_bias = model.experts * (model.router.selection_bias == "parameter")
     ops: list[Op] = [
@@ -52,5 +54,6 @@ def experts(model: Model, how: Execution) -> Block:
         ]
     if model.shared_expert_ffn:
         ops += dense_ffn("shared_experts", model, how, hidden, model.shared_expert_ffn)
-        ops += [Elementwise("gate", hidden, parameters=model.hidden * model.shared_expert_gate)]
+        gated = model.shared_expert_gate
+        ops += [Elementwise("gate", hidden, 0, model.hidden * gated, how.value_bytes * gated)]
     return sublayer("experts", model, how, hidden, ops, selective("layernorm", model, how))

@@ -62,7 +62,7 @@ def split_options(recipe: Recipe, pp: int, vpp: int, loads: Loads | None) -> tup
     if needs_even_split(recipe) and (even := even_split(model.layers, pp, vpp)):
         return (Split(even),)
     by_count = splits(model.layers, pp, vpp, loss_in_layers(model, recipe.training))
-    if loads is None or pp == 1 or not by_count:
+    if loads is None or pp == 1:
         return tuple(map(Split, by_count))
     options = _balanced(recipe, pp, vpp, loads)
     # Anyone would try the even split, and it needs no flag.

@@ -172,7 +172,8 @@ def time_floor_seconds(shard: Shard, constants: Constants) -> Column:
     job, x, timer = shard.job, shard.layouts, Timer(shard, constants)
     seconds = [kind.total.both for kind in timer.layers(job.stack.counts)]
     work = summed(job.stack.counts, seconds) + sum(end.total.both for end in timer.ends())
-    most_chunks = np.where(shard.microbatches % x.pp == 0, (len(job.stack.order) + 2) // x.pp, 1)
+    units = len(job.stack.order) + 2 + job.stack.has_mtp  # each may be a chunk
+    most_chunks = np.where(shard.microbatches % x.pp == 0, units // x.pp, 1)
     turns = shard.microbatches + (x.pp - 1) / np.maximum(most_chunks, 1)
     return np.asarray(work / x.pp * turns * slowdown(job, constants))
 

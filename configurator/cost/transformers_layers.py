@@ -71,7 +71,7 @@ def passing(shard: Shard, model: Model) -> Passing:
         routed = model.top_k * max([hidden, *last.input_widths(ETP)])
         widest = 2 * value * max([routed, *last.input_widths(TP)]) + 2 * FP32_BYTES * hidden
         ops = (op for block in attentions for op in block.scores)
-        scores = np.max([op.query.heads * shard.length(op.key.rows) for op in ops], axis=0)
+        scores = np.max([op.query.heads * shard.length(op.key.rows) for op in ops] or [0], axis=0)
         unfused = np.where(job.software.fused_attention, 0, 2 * FP32_BYTES * scores)
         return shard.rows(layer.input) * np.maximum(widest, unfused)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from configurator.blocks.ops import Scan
+from configurator.blocks.ops import Number, Scan
 from configurator.blocks.stack import stack_of
 from configurator.layouts.columns import FULL, Layouts
 from configurator.layouts.rule import Rule, divides
@@ -16,9 +16,9 @@ def needs_even_split(recipe: Recipe) -> bool:
     return bool(recipe.model.hybrid_pattern) and not recipe.launch.has_megatron("0.17")
 
 
-def may_have_mtp_before_loss(recipe: Recipe, pp: int) -> bool:
+def may_have_mtp_before_loss(recipe: Recipe, pp: Number) -> Number:
     """Return whether the prediction layers may leave the last rank. The first cannot have them."""
-    return recipe.model.mtp_layers > 0 and pp > 2 and not recipe.model.hybrid_pattern
+    return (pp > 2) & (recipe.model.mtp_layers > 0 and not recipe.model.hybrid_pattern)
 
 
 def _scans(r: Recipe, role: str) -> list[Scan]:
@@ -88,8 +88,8 @@ ARCHITECTURE_RULES = (
     Rule(
         "delta_context",
         ("cp",),
-        lambda r, x: (x.cp == 1) | _since(r, "0.18", _scans(r, "gated_delta")),
-        "cp={cp} with a gated delta net needs megatron=0.18 or later",
+        lambda r, x: (x.cp == 1) | _since(r, "0.19", _scans(r, "gated_delta")),
+        "cp={cp} with a gated delta net needs megatron=0.19 or later",
     ),
     Rule(
         "delta_sequence_parallel",
@@ -121,6 +121,15 @@ ARCHITECTURE_RULES = (
         ("recompute",),
         lambda r, x: (x.recompute != FULL) | _since(r, "0.18", r.model.hybrid_pattern),
         "recompute=full in a hybrid needs megatron=0.18 or later: earlier releases ignore it",
+    ),
+    Rule(
+        "hybrid_tied_mtp",
+        ("pp",),
+        lambda r, x: (
+            (x.pp == 1) | (not (r.model.mtp_pattern and r.model.mtp_layers and r.model.tied))
+        ),
+        "pp={pp} must be 1 for a hybrid with tied embeddings and multi-token prediction: "
+        "Megatron leaves the last stage's two copies untied",
     ),
     Rule(
         "mtp_hidden",

@@ -58,19 +58,37 @@ def _evenly(chunks: int, units: int) -> Bounds:
     return [units * chunk // chunks for chunk in range(chunks + 1)]
 
 
-def fastest_rounds(seconds: Sums, pp: int, vpp: int) -> Bounds:
-    """Return an interleaved split. Round by round from the last, its slowest chunk is least."""
-    bounds, sums = _evenly(pp * vpp, len(seconds) - 1), [seconds] * (pp * vpp)
-    slowest = _heaviest(sums, bounds)
-    bounds = _filled([_Limit(sums, slowest)], pp * vpp, bounds[-1]) or bounds
-    for chunks in range(pp * vpp, 0, -pp):
-        if faster := _filled([_Limit(sums, slowest - 1)], chunks, bounds[chunks]):
-            bounds[: chunks + 1] = _lightened(sums, faster)
-            slowest = _heaviest(sums, bounds[: chunks + 1])
-    return bounds
+def _clipped(sums: Sums, chunks: int) -> Sums:
+    """Return the loads with each unit that overfills a chunk cut to the others' mean chunk.
+
+    To fill its whole round to such a unit would make rounds so unlike that the pipeline stalls.
+    """
+    loads = [end - start for start, end in itertools.pairwise(sums)]
+    rest = sums[-1]
+    for load in sorted(loads, reverse=True):
+        if load * chunks <= rest or chunks == 1:
+            break
+        rest, chunks = rest - load, chunks - 1
+    return [0, *itertools.accumulate(min(load, -(-rest // chunks)) for load in loads)]
+
+
+def _best_of(bounds: Bounds, first: Sequence[Sums], second: Sequence[Sums]) -> Bounds:
+    bounds = _lightened(first, bounds)
+    return _lightened(second, bounds, [_Limit(first, _heaviest(first, bounds))])
 
 
 def best_stages(first: Sequence[Sums], second: Sequence[Sums]) -> Bounds:
     """Return the stages whose heaviest is least by the `first` load, and then by the `second`."""
-    bounds = _lightened(first, _evenly(len(first), len(first[0]) - 1))
-    return _lightened(second, bounds, [_Limit(first, _heaviest(first, bounds))])
+    return _best_of(_evenly(len(first), len(first[0]) - 1), first, second)
+
+
+def fastest_rounds(seconds: Sums, pp: int, vpp: int) -> Bounds:
+    """Return an interleaved split. Round by round from the last, its slowest chunk is least."""
+    whole, clipped = ([x] * (pp * vpp) for x in (seconds, _clipped(seconds, pp * vpp)))
+    bounds = _evenly(pp * vpp, len(seconds) - 1)
+    slowest = _heaviest(whole, bounds) + 1
+    for chunks in range(pp * vpp, 0, -pp):
+        if faster := _filled([_Limit(whole, slowest - 1)], chunks, bounds[chunks]):
+            bounds[: chunks + 1] = _best_of(faster, whole, clipped)
+            slowest = _heaviest(whole, bounds[: chunks + 1])
+    return bounds

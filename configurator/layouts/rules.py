@@ -255,7 +255,9 @@ RULES = (
     Rule(
         "interleaving_depth",
         ("pp", "vpp"),
-        lambda r, x: (x.vpp == 1) | (x.pp * x.vpp <= r.model.layers + 2),
+        lambda r, x: (
+            (x.vpp == 1) | (x.pp * x.vpp <= r.model.layers + 2 + may_have_mtp_before_loss(r, x.pp))
+        ),
         "pp={pp} x vpp={vpp} chunks must not exceed the {model.layers} layers, the embedding "
         "and the loss",
     ),

@@ -7,7 +7,7 @@ moves at the pace of its largest chunk, so chunks of one round are made equal wh
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 ChunkLayers = tuple[tuple[int, ...], ...]  # [rank][chunk]
 
@@ -17,6 +17,11 @@ class Split(NamedTuple):
 
     chunk_layers: ChunkLayers
     mtp_before_loss: bool = False
+
+    @property
+    def layout_fields(self) -> dict[str, Any]:
+        """The fields as a recipe has them: without a pipeline, it has no chunks."""
+        return self._asdict() | ({} if len(self.chunk_layers) > 1 else {"chunk_layers": None})
 
 
 def is_even(chunks: ChunkLayers) -> bool:

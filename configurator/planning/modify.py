@@ -34,8 +34,8 @@ def why_illegal(base: Recipe, **layout: Any) -> list[str]:
 
 def _likely_split(base: Recipe, layout: Layout) -> dict[str, Any]:
     values = shipped_calibration().constants
-    options = own_split_options(base, job_of(base), layout, values) if layout.pp > 1 else ()
-    return options[0]._asdict() if options else {"chunk_layers": None, "mtp_before_loss": False}
+    options = own_split_options(base, job_of(base), layout, values)
+    return (options[0] if options else Split(())).layout_fields
 
 
 def _rewritten(base: Recipe, changes: dict[str, Any]) -> Recipe:

@@ -1,7 +1,7 @@
 """The plan: candidates in order, each a complete recipe with its estimate."""
 
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 
@@ -126,8 +126,7 @@ def _without_failing(search: Search, table: Layouts, top: int, calibration: Cali
 
 
 def recipe_of(search: Search, table: Layouts, row: int) -> Recipe:
-    layout: dict[str, Any] = table.values(row)
-    layout |= search.splits[table.split[row]]._asdict() if layout["pp"] > 1 else {}
+    layout = table.values(row) | search.splits[table.split[row]].layout_fields
     # The search has applied the rules of extra_args, and reading them back takes long.
     launch = search.recipe.launch
     plain = replace(search.recipe, layout=Layout(), launch=replace(launch, extra_args=()))

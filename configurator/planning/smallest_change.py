@@ -51,7 +51,7 @@ def _proposals(
                 tight = table.peak_bytes > TIGHT_SHARE * search.job.memory_bytes
                 for row in np.lexsort((table.seconds, tight))[:MOST_PROPOSALS_READ]:
                     new = table.values(row)
-                    new["chunk_layers"] = search.splits[table.split[row]] if new["pp"] > 1 else None
+                    new |= search.splits[table.split[row]].layout_fields
                     rank = (bool(tight[row]), round(math.log(table.seconds[row]), 9))
                     yield rank, edits_for(job, new, speed_ups)
 

@@ -133,4 +133,5 @@ def _even(option: Option) -> Option | None:
         return None
     if layout.pp == 1:
         return option
-    return replace(option, recipe=replace(recipe, layout=replace(layout, chunk_layers=chunks)))
+    layout = replace(layout, chunk_layers=chunks, mtp_before_loss=False)
+    return replace(option, recipe=replace(recipe, layout=layout))

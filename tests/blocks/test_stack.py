@@ -81,7 +81,7 @@ def test_jobs_of_every_form_cost_the_same_together_as_alone():
 RANK, HEADS, KEY_DIM, VALUE_DIM = 520, 12, 192, 128
 
 
-def low_rank_attention(model, how, rows, *, causal, window=0):
+def low_rank_attention(model, how, rows, *, causal, rope, window=0):
     """Return a block that the package does not have, whose shapes are not the model's."""
     hidden, latent = hidden_states(model, rows), Tensor(rows, RANK, SP)
     key, value = (Tensor(rows, HEADS * size, TP, HEADS) for size in (KEY_DIM, VALUE_DIM))

@@ -10,14 +10,24 @@ from hypothesis import strategies as st
 from configurator import modify_cfg, why_illegal
 from configurator.engines import megatron_core, megatron_lm
 from configurator.layouts.columns import Layouts
+from configurator.megatron.releases import releases_before
 from configurator.planning.modify import _rewritten
 from configurator.recipes.catalog import PRESET_FAMILIES
+from configurator.recipes.sections import Mamba, Router
 from tests.support.real_megatron.jobs import job, legal_layouts
 
 RULES = {rule.name: rule for x in (megatron_core, megatron_lm) for rule in x.ENGINE.rules}
 GPT, MIXTRAL, T5 = job("gpt3_7b"), job("mixtral_8x7b"), job("t5_220m")
 ODD = job("gpt3_7b", 16, model={"layers": 33})
 EXPERTS = {"experts": 4, "top_k": 2}
+DENSE = {"experts": 0, "top_k": 0, "expert_ffn": None, "shared_expert_ffn": 0}
+DENSE |= {"dense_layers": 0, "router": Router()}
+HYBRID = job("nemotron_h_8b", 16, model={"mamba": Mamba(heads=8, head_dim=64, groups=4)}, gbs=64)
+
+
+def on(release, recipe):
+    return replace(recipe, launch=replace(recipe.launch, megatron=release))
+
 
 # The recipe, a layout that is legal, and one that breaks the rule. Megatron meets several of these
 # only in a forward pass, so they cannot be put to its start-up checks.
@@ -78,6 +88,31 @@ CASES = {
         {"recompute": "none", "recompute_layers": 2},
     ),
     "offload_engine": (GPT, {"offload": "none"}, {"offload": "optimizer"}),
+    "latent_sequence_parallel": (
+        job("deepseek_tiny", model=DENSE),
+        {"tp": 2},
+        {"tp": 2, "sequence_parallel": False},
+    ),
+    "indexer_context": (job("deepseek_v32", 2048), {"tp": 2}, {"cp": 2}),
+    "attention_gate": (job("qwen35_9b"), {"tp": 4}, {"tp": 8}),
+    "mamba_groups": (HYBRID, {"tp": 4}, {"tp": 8}),
+    "mamba_context": (HYBRID, {"tp": 4, "cp": 2}, {"tp": 4, "cp": 4}),
+    "delta_heads": (on("0.19", job("qwen35_9b", 32)), {"tp": 4, "cp": 4}, {"tp": 4, "cp": 8}),
+    "delta_context": (job("qwen35_9b"), {"tp": 2}, {"cp": 2}),
+    "delta_sequence_parallel": (job("qwen35_9b"), {"tp": 2}, {"tp": 2, "sequence_parallel": False}),
+    "hybrid_even_split": (HYBRID, {"pp": 4}, {"pp": 8}),
+    "hybrid_interleaving": (HYBRID, {"pp": 2}, {"pp": 2, "vpp": 2}),
+    "hybrid_depth": (on("0.17", HYBRID), {"pp": 2, "vpp": 26}, {"pp": 2, "vpp": 27}),
+    "hybrid_recompute": (on("0.17", HYBRID), {"recompute": "selective"}, {"recompute": "full"}),
+    "hybrid_tied_mtp": (
+        on(
+            "0.17",
+            job("nemotron_h_tiny", model={"mtp_layers": 1, "mtp_pattern": "*E", "tied": True}),
+        ),
+        {"tp": 2},
+        {"pp": 2},
+    ),
+    "mtp_hidden": (job("llama_tiny", model={"hidden": 66, "mtp_layers": 1}), {"tp": 2}, {"tp": 4}),
     # The larger of two stages has 17 of the 33 layers; the largest of eight has 5.
     "save_host_memory": (
         replace(ODD, cluster=replace(ODD.cluster, host_memory_gib=100)),
@@ -118,6 +153,52 @@ def test_each_rule_reads_only_the_axes_that_it_declares(name):
     declared = Layouts(**{axis: columns[axis] for axis in rule.axes})
     assert not rule.check(recipe, declared)[0]
     assert rule.explain(recipe, declared) in why_illegal(base, **illegal)
+
+
+@pytest.mark.parametrize(
+    ("name", "release"),
+    [
+        ("attention_gate", "0.17"),
+        ("delta_context", "0.19"),
+        ("delta_sequence_parallel", "0.21"),
+        ("hybrid_even_split", "0.17"),
+        ("hybrid_interleaving", "0.17"),
+        ("hybrid_recompute", "0.18"),
+    ],
+)
+def test_a_rule_ends_with_the_release_that_it_names(name, release):
+    base, _, layout = CASES[name]
+    assert why_illegal(on(release, base), **layout) == []
+    (reason,) = why_illegal(on(releases_before(release)[-1], base), **layout)
+    assert release in reason
+
+
+@pytest.mark.parametrize(
+    ("base", "chunks", "mtp_before_loss", "reason"),
+    [
+        (job("deepseek_tiny"), [[2], [2], [0], [0]], True, None),
+        (job("deepseek_tiny"), [[2], [1], [1], [0]], False, None),
+        (job("deepseek_tiny"), [[2], [2], [0], [0]], False, "only the first and the last"),
+        (job("deepseek_tiny"), [[1], [1], [1], [1]], True, "last chunk of chunk_layers to be 0"),
+        (job("deepseek_tiny"), [[4], [0]], True, "pp above 2"),
+        (job("llama_tiny"), [[2], [1], [1], [0]], True, "needs model.mtp_layers"),
+        (HYBRID, [[25], [27]], False, "megatron=0.17"),
+        (on("0.17", HYBRID), [[25], [27]], False, None),
+        (on("0.17", HYBRID), [[52], [0]], False, "no chunk"),
+    ],
+)
+def test_where_the_layers_may_stand(base, chunks, mtp_before_loss, reason):
+    found = why_illegal(base, pp=len(chunks), chunk_layers=chunks, mtp_before_loss=mtp_before_loss)
+    assert [reason in text for text in found] == ([True] if reason else [])
+
+
+def test_the_prediction_layers_may_be_a_chunk_of_their_own():
+    layout = modify_cfg(job("deepseek_v3", 2048, gbs=16384), pp=16, vpp=4, ep=64).layout
+    assert layout.mtp_before_loss and [rank[-1] for rank in layout.chunk_layers[-3:]] == [1, 0, 0]
+    assert (
+        modify_cfg(job("deepseek_v3", 2048, model={"mtp_layers": 0}, gbs=16384), pp=16, vpp=4)
+        is None
+    )
 
 
 def test_sequence_parallelism_must_also_split_the_decoders_sequence():
