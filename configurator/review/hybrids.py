@@ -20,6 +20,7 @@ _RATIOS = ("--hybrid-attention-ratio", "--hybrid-mlp-ratio")
 STOCK_SCRIPTS = ("pretrain_mamba.py", "pretrain_hybrid.py")
 SCRIPT_WORDS = "mamba|hybrid"  # in the name of any script that trains one
 STOCK_SPECS = ("mamba_stack_spec", "hybrid_stack_spec")
+DEFAULT_SPEC_SINCE = "0.19"
 
 
 def pattern_flag(given: Mapping[str, Values]) -> str | None:
@@ -110,7 +111,7 @@ def _check_script(flags: Flags, script_name: str) -> None:
         raise flags.broken(
             f"{script_name} builds no hybrid: with {_asking_flag(flags)}, start {STOCK_SCRIPTS[0]}"
         )
-    if script_name in STOCK_SCRIPTS and not at_least(flags.release, "0.19"):
+    if script_name in STOCK_SCRIPTS and not at_least(flags.release, DEFAULT_SPEC_SINCE):
         text = f"in Megatron-LM {series(flags.release)}, {script_name} needs --spec"
         flags.require("--spec" in flags, text, {"--spec": tuple(hybrid_spec(flags.release))})
     for word in (script_name, spec_name(flags)):

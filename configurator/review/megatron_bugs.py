@@ -59,8 +59,9 @@ def gradient_warnings(flags: Flags, recipe: Recipe) -> Iterator[str]:
         "--sequence-parallel, or upgrade to 0.21": model.gated_delta
         and is_old
         and not layout.sequence_parallel,
-        "the gradients of the experts' biases are summed over ranks that hold other experts. "
-        "Use tp 1, or let configure write the job": model.experts and model.ffn_bias,
+        "the experts' biases are taken for copies on all tp ranks: the gradient norm misses most "
+        "of them, and without grouped GEMM their gradients are summed with other experts'. Use "
+        "tp 1, or let configure write the job": model.experts and model.ffn_bias,
         "the gradient norm counts the attention sinks of one rank only, so that clipping is "
         "wrong. Upgrade to 0.21, or let configure write the job": model.attention_sinks
         and (is_old or is_local),

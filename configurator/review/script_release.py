@@ -48,6 +48,8 @@ def _later_parts(entry: str, words: Sequence[str]) -> list[tuple[str, str]]:
     """Return the first release of what a script has beside its flags' names, the latest first."""
     values = [word.rpartition("=")[2] for word in (PurePosixPath(entry).name, *words)]
     parts = [(since, x) for x in values if (since := hybrids.first_release_of(x)) != OLDEST]
+    if values[0] in hybrids.STOCK_SCRIPTS and not any(x.startswith("--spec") for x in words):
+        parts.append((hybrids.DEFAULT_SPEC_SINCE, "a default for --spec"))
     if (VARIANT, INDEXER_VARIANT) in itertools.pairwise(words):
         parts.append((INDEXER_BUILT_SINCE, "sparse attention"))
     if moved := moved_script(entry):

@@ -188,9 +188,10 @@ def test_a_hybrid_recomputes_only_where_megatron_does(release, mode):
         (HYBRID, "mamba", "0.16.1"),
         (f"{HYBRID} {PATTERN} 'M*M-/*'", "mamba", "0.17.1"),
         (HYBRID, "hybrid", "0.18.2"),
+        (HYBRID.replace(SPEC, ""), "hybrid", "0.19.2"),
         (f"{DEEPSEEK} {INDEXER}", "gpt", "0.18.2"),
     ],
-    ids=["letters", "marks", "script", "indexer"],
+    ids=["letters", "marks", "script", "no spec", "indexer"],
 )
 def test_the_release_is_the_oldest_that_builds_the_model(line, entry, release):
     found = read(line, entry=entry)
