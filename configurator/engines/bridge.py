@@ -79,8 +79,6 @@ def _left_to_core(recipe: Recipe) -> Recipe:
     """Return the recipe without what the model's base adds to megatron-core's settings."""
     model = model_at_length(recipe)
     plain = {name: getattr(Model, name) for name in base_of(model).adds}
-    if model.indexer:
-        plain["indexer"] = replace(model.indexer, pattern=None)
     return replace(recipe, model=replace(model, **plain))
 
 

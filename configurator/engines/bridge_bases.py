@@ -33,16 +33,8 @@ def _without(model: Model, names: str) -> Conditions:
     }
 
 
-def _is_power_of_two(number: int) -> bool:
-    return number.bit_count() == 1
-
-
 def _windowed_layers(model: Model) -> list[bool]:
     return [kind.mixer == WINDOW for kind in layer_kinds(model)]
-
-
-def _has_linear_scaling_at_most(model: Model) -> bool:
-    return not model.rope_scaling or model.rope_scaling.kind == "linear"
 
 
 def _gemma_needs(model: Model) -> Conditions:
@@ -80,12 +72,12 @@ def _gemma2_settings(recipe: Recipe) -> Settings:
 
 
 def _gemma3_needs(recipe: Recipe) -> Conditions:
-    model = recipe.model
+    model, scaling = recipe.model, recipe.model.rope_scaling
     return {
         **_gemma_needs(model),
         "model.position=rope": model.position == "rope",
         "model.rope_fraction=1": model.rope_fraction == 1,
-        "linear RoPE scaling, or none": _has_linear_scaling_at_most(model),
+        "linear RoPE scaling, or none": not scaling or scaling.kind == "linear",
     }
 
 
@@ -140,22 +132,12 @@ def _shares_indexers(model: Model) -> bool:
 
 
 def _sparse_needs(recipe: Recipe) -> Conditions:
-    """For other shapes Megatron falls back, without a word, on fp32 scores of every pair."""
-    model, indexer = recipe.model, recipe.model.indexer
-    if not indexer:
-        return {}
-    keys = min(indexer.top_k, recipe.training.seq)
+    model = recipe.model
     return {
-        "a power of two for model.heads": _is_power_of_two(model.heads),
-        "model.indexer with head_dim=128, and 32 or 64 heads": indexer.head_dim == 128
-        and indexer.heads in (32, 64),
-        "a power of two from 64 for the lesser of seq and model.indexer.top_k": keys >= 64
-        and _is_power_of_two(keys),
         "indexers in the first layers, and then at even distances": _index_sharing(model),
         "model.mtp_layers=0 where layers share an indexer": not (
             model.mtp_layers and _shares_indexers(model)
         ),
-        **_without(model, "gated_delta ffn_bias"),
     }
 
 
@@ -165,7 +147,6 @@ def _sparse_settings(recipe: Recipe) -> Settings:
         **_latent_settings(recipe),
         "model.dsa_indexer_skip_topk_offset": first,
         "model.dsa_indexer_topk_freq": every,
-        "model.dsa_indexer_k_norm_epsilon": 1e-6,  # as transformers has it, whatever norm_eps is
     }
 
 
@@ -184,8 +165,6 @@ SPARSE = Base(
 HYBRID = Base(
     recipe_name("hybrid"),
     settings=lambda r: {"model.mamba_chunk_size": r.model.mamba and r.model.mamba.chunk},
-    purpose="hybrids",
-    needs=lambda r: {"linear RoPE scaling, or none": _has_linear_scaling_at_most(r.model)},
 )
 WHOLE_QK_NORM = Base(
     recipe_name("whole_qk_norm"),
@@ -199,7 +178,7 @@ GEMMA2 = Base(
     _gemma2_settings,
     "soft caps, in Gemma 2's layers,",
     _gemma2_needs,
-    ("Soft caps need Megatron-Bridge 0.7: 0.8.0 removed Gemma 2's provider.",),
+    ("Soft caps need Megatron-Bridge 0.6 or 0.7: 0.8.0 removed Gemma 2's provider.",),
 )
 GEMMA3 = Base(
     recipe_name("gemma3"),
@@ -266,8 +245,7 @@ BASE_RULES = (
         2,
         "FSDP cannot initialise Bridge's QK norm over the whole projection from the meta device",
     ),
-    _rule(HYBRID, "hybrid_provider_interleaving", "vpp", 1, "Megatron-Bridge 0.7 interleaves no hybrid"),
-    _rule(SPARSE, "sparse_context", "cp", 1, "sparse attention's gather of keys is not modelled"),
+    _rule(HYBRID, "hybrid_provider_vpp", "vpp", 1, "Megatron-Bridge 0.7 interleaves no hybrid"),
     Rule(
         "shared_indexer_pipeline",
         ("pp",),

@@ -9,10 +9,10 @@ A job carries this file, so it needs nothing but the standard library and Bridge
 
 import functools
 import importlib
-import os
 import runpy
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 VANILLA_RECIPE = "vanilla_gpt_pretrain_1gpu_h100_bf16_config"
@@ -70,7 +70,7 @@ def _gemma2() -> Any:
     if not hasattr(importlib.import_module(f"{_BRIDGE}.gemma"), "Gemma2ModelProvider"):
         raise ImportError(
             "This Megatron-Bridge has no layers with soft caps: 0.8.0 removed Gemma 2's provider. "
-            "Run the job on Megatron-Bridge 0.7."
+            "Run the job on Megatron-Bridge 0.6 or 0.7."
         )
     _pass_epsilon_to_output_norms()
     return _of_bridge("gemma.Gemma2ModelProvider")()
@@ -113,12 +113,12 @@ def add_recipes() -> None:
 def main() -> None:
     """Run the script of the first argument as `python SCRIPT ...` would."""
     del sys.argv[0]
-    script = os.path.abspath(sys.argv[0])  # the runner changes its folder
-    if sys.path[0] == os.getcwd():  # where `python -m` looks first
+    script = Path(sys.argv[0]).absolute()  # the runner changes its folder
+    if Path(sys.path[0]) == Path.cwd():  # where `python -m` looks first
         del sys.path[0]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+    sys.path.insert(0, str(script.resolve().parent))
     add_recipes()
-    runpy.run_path(script, run_name="__main__")
+    runpy.run_path(str(script), run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -18,10 +18,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from configurator import modify_cfg
+from configurator import modify_cfg, why_illegal
 from configurator.engines import bridge
+from configurator.engines.bridge_bases import base_of
 from configurator.engines.bridge_overrides import overrides
 from configurator.engines.command import Under
+from configurator.fields import patched
 from configurator.files.reading import escape_interpolations
 from configurator.recipes.schema import DataSource, RopeScaling
 from tests.support.real_megatron.jobs import job
@@ -184,6 +186,101 @@ def test_obstacles(recipe, reason):
     assert reason in obstacle
 
 
+GEMMA3 = {"attention_softcap": None, "logit_softcap": None, "rope_theta_in_window": 1e3}
+
+
+def changed(preset, model=(), **options):
+    recipe = job(preset, 16, engine="bridge", **options)
+    return replace(recipe, model=patched(recipe.model, dict(model), "model"))
+
+
+@pytest.mark.parametrize(
+    ("preset", "model", "provider"),
+    [
+        ("gemma2_9b", {}, "bare_gemma2"),
+        ("gemma2_9b", GEMMA3, "bare_gemma3"),
+        ("llama3_8b", {"norm_placement": "both", "scaled_embeddings": True}, "bare_gemma3"),
+        ("llama3_8b", {"qk_norm": True, "qk_norm_kind": "whole"}, "bare_whole_qk_norm"),
+        ("mixtral_8x7b", {"dense_layers": 1}, "bare_mixed"),
+        ("glm45", {"dense_layers": 0}, "vanilla_gpt"),
+        ("gpt_oss_20b", {}, "vanilla_gpt"),
+        ("deepseek_v32", {}, "bare_latent_variant"),
+        ("deepseek_v32", {"indexer": None}, "bare_latent"),
+        ("qwen35_9b", {}, "bare_variant"),
+        ("nemotron_h_8b", {}, "bare_hybrid"),
+    ],
+)
+def test_the_layers_choose_the_base_whatever_the_name(preset, model, provider):
+    recipe = changed(preset, model | {"name": "mine", "family": "mine"})
+    assert bridge.support(recipe)[:2] == ((), ())
+    command = bridge.command(recipe)
+    assert command.arguments[1].startswith(f"{provider}_pretrain")
+    is_carried = provider != "vanilla_gpt"
+    assert (command.module is not None) == is_carried
+    assert ("megatron_fixes/bridge_recipes.py" in command.files) == is_carried
+
+
+@pytest.mark.parametrize(
+    ("preset", "model", "options", "reason"),
+    [
+        ("gemma2_9b", {"full_attention_every": 3}, {}, "model.full_attention_every=2"),
+        ("gemma2_9b", {"attention_dropout": 0.1}, {}, "model.attention_dropout=0"),
+        ("gemma2_9b", {"head_dim": 96}, {}, "model.head_dim of"),
+        ("gemma2_9b", {}, {"precision": "fp32"}, "fused attention"),
+        ("gemma2_9b", {"rope_theta_in_window": 1e3}, {}, "without rope_theta_in_window"),
+        ("gemma2_9b", {"scaled_embeddings": False}, {}, "model.scaled_embeddings=true"),
+        ("gemma2_9b", {"residual_scale": 0.5}, {}, "factors on"),
+        ("gemma2_9b", GEMMA3 | {"experts": 8, "top_k": 2}, {}, "without experts"),
+        ("gemma2_9b", GEMMA3 | {"rope_fraction": 0.5}, {}, "model.rope_fraction=1"),
+        ("gemma2_9b", GEMMA3 | {"rope_scaling": {"kind": "yarn", "factor": 4}}, {}, "linear RoPE"),
+        ("olmoe_1b_7b", {"dense_layers": 1}, {}, "experts in every layer"),
+        ("olmoe_1b_7b", {"zero_centered_norm": True}, {}, "without zero_centered_norm"),
+        ("olmo2_7b", {}, {}, "norms on the output"),
+        ("glm52", {"mtp_layers": 1}, {}, "model.mtp_layers=0"),
+        ("glm5", {"mtp_layers": 0, "indexer": {"pattern": "FSFF"}}, {}, "even distances"),
+        ("glm5", {}, {"gpu": "a100-80gb"}, "Hopper"),
+        ("ministral3_8b", {}, {"seq": 32768}, "queries that grow"),
+    ],
+)
+def test_what_a_provider_would_build_otherwise_is_an_obstacle(preset, model, options, reason):
+    (obstacle,) = bridge.support(changed(preset, model, **options)).obstacles
+    assert reason in obstacle
+
+
+def test_queries_that_grow_only_after_the_sequence_are_no_obstacle():
+    assert bridge.support(changed("ministral3_8b", seq=16384))[:2] == ((), ())
+
+
+@pytest.mark.parametrize(
+    ("preset", "model", "layout", "reason"),
+    [
+        ("gemma2_9b", {}, {"cp": 2}, "cp=2 must be 1"),
+        ("gemma2_9b", {}, {"tp": 16}, "tp=16 must divide the 8 KV heads"),
+        ("olmoe_1b_7b", {}, {"tp": 2, "ep": 2, "sequence_parallel": True}, "wrong gradients"),
+        ("olmoe_1b_7b", {}, {"zero": 3}, "zero=3 must be at most 2"),
+        ("nemotron_h_8b", {}, {"pp": 2, "vpp": 2}, "vpp=2 must be 1"),
+        ("glm52", {"mtp_layers": 0}, {"pp": 2}, "pp=2 must be 1"),
+    ],
+)
+def test_a_providers_limits_are_rules_for_its_models_alone(preset, model, layout, reason):
+    (broken,) = why_illegal(changed(preset, model), **layout)
+    assert reason in broken
+    other = changed("qwen3_30b_a3b" if "ep" in layout else "llama3_8b")
+    assert modify_cfg(other, **layout) is not None
+
+
+def test_every_period_of_shared_indexers_is_expressed():
+    for first, every in [(1, 2), (3, 4), (2, 78), (77, 2)]:
+        numbers = range(1, 79)
+        pattern = "".join("S" if n > first and (n - first) % every else "F" for n in numbers)
+        recipe = changed("glm5", {"mtp_layers": 0, "indexer": {"pattern": pattern}})
+        values = base_of(recipe.model).settings(recipe)
+        offset = values["model.dsa_indexer_skip_topk_offset"]
+        period = values["model.dsa_indexer_topk_freq"]
+        assert bridge.support(recipe).obstacles == ()
+        assert "".join("FS"[max(n - offset, 0) % period > 0] for n in numbers) == pattern
+
+
 def test_a_job_saves_on_sigterm_and_resumes_from_the_same_folder():
     folder = f"{FOLDERS['JOB_DIR']}/checkpoints-synthetic"
     expected = {"checkpoint.save": folder, "checkpoint.load": folder}
@@ -269,6 +366,37 @@ def test_the_script_hands_torchrun_the_runner_and_its_overrides(configure, tmp_p
     assert values["dataset.blend"] == [[f"/{text}"], None]
     assert values["checkpoint.save"] == str(tmp_path / text / "checkpoints")
     assert env["PWD"] == str(tmp_path)
+
+
+FAKE_BRIDGE = {
+    "megatron/bridge/recipes.py": "from types import SimpleNamespace as "
+    "vanilla_gpt_pretrain_1gpu_h100_bf16_config",
+    "megatron/bridge/models/hybrid/hybrid_provider.py": "class HybridModelProvider: ...",
+    "megatron/__init__.py": "",
+    "scripts/training/neighbour.py": "",
+    "scripts/training/run_recipe.py": """
+import os, sys, neighbour
+from megatron.bridge import recipes
+if __name__ == "__main__":
+    os.chdir("/")
+    print(type(getattr(recipes, sys.argv[2])().model).__name__, os.path.exists(__file__))
+""",
+    # As torchrun starts a module.
+    "torchrun": f'#!/bin/sh\nwhile [ "$1" != --module ]; do shift; done; shift 2\n'
+    f'exec {sys.executable} -S -m "$@"',
+}
+
+
+def test_the_runner_finds_the_recipe_that_the_job_carries(configure, tmp_path):
+    assert configure(TINY.replace("llama", "nemotron_h"), "megatron_path=bridge").code == 0
+    checkout = tmp_path / "bridge"
+    for name, text in FAKE_BRIDGE.items():
+        (checkout / name).parent.mkdir(parents=True, exist_ok=True)
+        (checkout / name).write_text(text)
+    (checkout / "torchrun").chmod(0o755)
+    env = {"PATH": f"{checkout}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(checkout)}
+    done = subprocess.run(["job/launch.sh"], env=env, capture_output=True, text=True)
+    assert done.stdout == "HybridModelProvider True\n", done.stderr
 
 
 def test_the_docs_name_the_commit_that_was_checked():

@@ -3,12 +3,27 @@
 MEGATRON_BRIDGE=<checkout> runs these tests on a checkout and its runner, in place of the wheel.
 """
 
+import os
 from dataclasses import replace
 
 import pytest
 
-from tests.support.real_bridge.client import JOB_FOLDER, LAUNCH_FOLDER, ask_bridge
-from tests.support.real_bridge.sample import MODELS, sampled_jobs
+from configurator.engines import bridge
+from configurator.engines.bridge_bases import GEMMA2, GEMMA3, VANILLA, base_of
+from configurator.engines.bridge_recipes import PROVIDERS, recipe_name
+from configurator.planning.modify import reasons_against
+from configurator.recipes.layers import EXPERTS, GATED_DELTA, layer_kinds, repeated
+from configurator.sizing.counts import parameters
+from tests.megatron.test_validation import our_stage_parameters
+from tests.support.real_bridge.client import (
+    JOB_FOLDER,
+    LAST_WITH_GEMMA2,
+    LAUNCH_FOLDER,
+    ask_bridge,
+    request_for,
+)
+from tests.support.real_bridge.own_layers import CONFIGS, job_for
+from tests.support.real_bridge.sample import ARCHITECTURE_PINS, ARCHITECTURES, MODELS, sampled_jobs
 from tests.support.real_megatron.jobs import job
 
 # One group, so that one process imports Bridge.
@@ -31,6 +46,8 @@ MISTAKES = {
     ),
 }
 
+BUILT = {f"{model}-{pins}" for model in ARCHITECTURES for pins in (*ARCHITECTURE_PINS, "alone")}
+
 
 def with_overrides(words):
     recipe = job("llama3_8b", engine="bridge")
@@ -47,7 +64,14 @@ def replies(jobs):
     """Bridge's reply to each job and each mistake, by name."""
     recipes = jobs | {name: with_overrides(words) for name, (words, _) in MISTAKES.items()}
     recipes["no mistake"] = with_overrides(["model.num_layers=2"])
-    return dict(zip(recipes, ask_bridge(list(recipes.values())), strict=True))
+    requests = {name: request_for(x, build=name in BUILT) for name, x in recipes.items()}
+    for name, config in CONFIGS.items():
+        recipes[name] = job_for(config)
+        requests[name] = request_for(recipes[name], build=True, transformers=config)
+    older = {name: requests.pop(name) for name, x in recipes.items() if base_of(x.model) is GEMMA2}
+    requests["removed provider"] = older["gemma2_2b"]
+    answers = [*ask_bridge(requests.values()), *ask_bridge(older.values(), LAST_WITH_GEMMA2)]
+    return dict(zip([*requests, *older], answers, strict=True))
 
 
 def test_the_sample_covers_what_the_engine_can_launch(jobs):
@@ -67,6 +91,15 @@ def test_the_sample_covers_what_the_engine_can_launch(jobs):
     assert len(pipelines) == 4  # interleaved or not, even or not
 
 
+def test_the_sample_covers_every_base_with_legal_jobs(jobs):
+    built = [jobs[name] for name in BUILT & jobs.keys()]
+    bases = {base_of(recipe.model).recipe for recipe in built}
+    assert bases == {VANILLA.recipe, *map(recipe_name, PROVIDERS)}
+    assert all(f"{model}-flat" in jobs for model in ARCHITECTURES)
+    assert {name: bridge.support(jobs[name]).obstacles for name in jobs} == dict.fromkeys(jobs, ())
+    assert {name: reasons_against(jobs[name]) for name in jobs} == {name: [] for name in jobs}
+
+
 def test_bridge_accepts_every_job(jobs, replies):
     assert {name: replies[name]["error"] for name in jobs if replies[name]["error"]} == {}
 
@@ -78,6 +111,26 @@ def test_bridge_refuses_a_mistake(replies, name):
 
 def test_extra_args_win_over_our_overrides(replies):
     assert replies["no mistake"]["config"]["model.num_layers"] == 2
+
+
+@pytest.mark.skipif("MEGATRON_BRIDGE" in os.environ, reason="the checkout may have the provider")
+def test_a_release_without_the_provider_says_which_has_it(replies):
+    assert "Run the job on Megatron-Bridge 0.6 or 0.7" in replies["removed provider"]["error"]
+
+
+def test_each_built_stage_has_the_planned_parameters(jobs, replies):
+    names = sorted(BUILT & jobs.keys())
+    real = {name: replies[name]["stage_parameters"] for name in names}
+    assert real == {name: our_stage_parameters(jobs[name]) for name in names}
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_layers_that_only_bridge_has_give_the_logits_of_transformers(replies, name):
+    recipe, reply = job_for(CONFIGS[name]), replies[name]
+    assert bridge.support(recipe)[:2] == ((), ())
+    assert reply["error"] is None, reply["trace"]
+    assert reply["logit_error"] < 1e-4
+    assert reply["stage_parameters"] == [parameters(recipe.model)]
 
 
 def shape(recipe):
@@ -94,8 +147,9 @@ def shape(recipe):
         "model.normalization": {"rmsnorm": "RMSNorm", "layernorm": "LayerNorm"}[model.norm],
         "model.layernorm_epsilon": model.norm_eps,
         "model.layernorm_zero_centered_gamma": model.zero_centered_norm,
-        "model.qk_layernorm": model.qk_norm,
-        "model.softmax_scale": model.attention_scale,
+        "model.qk_layernorm": model.qk_norm and model.qk_norm_kind != "l2",
+        "model.qk_l2_norm": model.qk_norm_kind == "l2",
+        "model.softmax_scale": None if model.latent_attention else model.attention_scale,
         "model.add_bias_linear": model.ffn_bias,
         "model.add_qkv_bias": model.qkv_bias,
         "model.gated_linear_unit": model.gated,
@@ -124,8 +178,85 @@ def activation(recipe):
     return {"model.activation_func": f"<{name or model.activation}>"}
 
 
+def mixers(recipe):
+    model, kinds = recipe.model, layer_kinds(recipe.model)
+    expected = {
+        "model.multi_latent_attention": bool(model.latent_attention),
+        "model.softmax_type": "learnable" if model.attention_sinks else "vanilla",
+        "model.attention_output_gate": model.attention_gate,
+    }
+    if model.rope_pattern:
+        expected["model.no_rope_freq"] = [int(not kind.rope) for kind in kinds]
+    if latent := model.latent_attention:
+        expected |= {
+            "model.q_lora_rank": latent.q_rank,
+            "model.kv_lora_rank": latent.kv_rank,
+            "model.qk_pos_emb_head_dim": latent.rope_dim,
+            "model.qk_head_dim": model.head_dim - latent.rope_dim,
+            "model.v_head_dim": latent.value_dim,
+        }
+    if model.indexer:
+        kernel = "cudnn" if recipe.cluster.gpu.is_blackwell else "tilelang"
+        expected |= {
+            "model.dsa_indexer_topk": model.indexer.top_k,
+            "model.dsa_kernel_backend": kernel,
+        }
+    if model.gated_delta:
+        full = [n for n, kind in enumerate(kinds, start=1) if kind.mixer != GATED_DELTA]
+        expected["model.linear_attention_freq"] = full[0]
+    if model.mamba:
+        expected["model.mamba_chunk_size"] = model.mamba.chunk
+        expected["model.is_hybrid_model"] = True
+    return expected
+
+
+def routing_and_prediction(recipe):
+    model, router = recipe.model, recipe.model.router
+    has_experts = [int(kind.ffn == EXPERTS) for kind in layer_kinds(model)]
+    expected = {
+        "model.activation_func_clamp_value": model.glu_clamp,
+        "model.glu_linear_offset": model.glu_offset,
+        "model.moe_router_score_function": router.scores,
+        "model.moe_router_enable_expert_bias": router.selection_bias != "none"
+        and router.scores == "sigmoid",
+        "model.moe_router_num_groups": router.groups if router.groups > 1 else None,
+        "model.moe_router_topk_scaling_factor": router.scale if router.scale != 1 else None,
+        "model.moe_latent_size": model.expert_latent,
+        "model.mtp_use_repeated_layer": model.mtp_shared,
+    }
+    if model.mtp_layers:
+        expected["model.mtp_num_layers"] = model.mtp_layers
+        expected["model.mtp_loss_scaling_factor"] = recipe.training.mtp_loss
+    if not model.hybrid_pattern and len(set(has_experts)) > 1:
+        expected["model.moe_layer_freq"] = has_experts
+    return expected
+
+
+def test_a_hybrid_keeps_its_pattern(jobs, replies):
+    hybrids = {name: recipe.model for name, recipe in jobs.items() if recipe.model.hybrid_pattern}
+    assert hybrids
+    for name, model in hybrids.items():
+        parts = replies[name]["config"]["model.hybrid_layer_pattern"].replace("|", "").split("/")
+        predictions = [model.mtp_pattern] * model.mtp_layers
+        assert parts == [repeated(model.hybrid_pattern, model.layers), *predictions], name
+
+
 def positions(recipe):
     model, scaling = recipe.model, recipe.model.rope_scaling
+    if model.position == "none":
+        return {"model.position_embedding_type": "none"}
+    if base_of(model) is GEMMA3:
+        return {
+            "model.rotary_base": [model.rope_theta_in_window, model.rope_theta],
+            "model.window_size": model.sliding_window,
+            "model.interleaved_attn_pattern": [model.full_attention_every - 1, 1],
+        }
+    if model.latent_attention:
+        return {
+            "model.rotary_base": model.rope_theta,
+            "model.rope_type": scaling.kind if scaling else "rope",
+            "model.rotary_scaling_factor": scaling.factor if scaling else 1,
+        }
     if model.position == "learned":
         return {
             "model.position_embedding_type": "learned_absolute",
@@ -221,7 +352,10 @@ def batch_and_schedule(recipe):
 
 @pytest.mark.parametrize(
     "meaning",
-    [shape, activation, positions, parallelism, recomputation, precision, batch_and_schedule],
+    [
+        *(shape, activation, mixers, routing_and_prediction, positions),
+        *(parallelism, recomputation, precision, batch_and_schedule),
+    ],
 )
 def test_the_validated_config_holds_what_the_recipe_means(jobs, replies, meaning):
     for name, recipe in jobs.items():

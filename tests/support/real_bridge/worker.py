@@ -12,6 +12,7 @@ import importlib
 import json
 import os
 import sys
+import traceback
 from types import SimpleNamespace
 from unittest import mock
 
@@ -64,6 +65,8 @@ def chunk_layers(model):
     from megatron.core import parallel_state
     from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
+    if pattern := getattr(model, "hybrid_layer_pattern", None):
+        return [[len(stage)] for stage in pattern.partition("/")[0].split("|")]
     vpp = model.virtual_pipeline_model_parallel_size
     parallel_state.set_virtual_pipeline_model_parallel_world_size(vpp)
     chunks = range(vpp) if vpp else [None]
@@ -95,6 +98,9 @@ def attention_kernels(model):
 def reply_to(request, read_config):
     """Return what Bridge makes of one command line, in that job's environment."""
     from megatron.bridge.training.config import runtime_config_update
+    from megatron.bridge.training.utils.flop_utils import num_floating_point_operations
+
+    from tests.support.real_bridge.built_models import logit_error, stage_parameters
 
     with mock.patch.dict(os.environ):
         os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)  # the job must set it, if it needs it
@@ -102,14 +108,23 @@ def reply_to(request, read_config):
         try:
             config = read_config(request["argv"])
             runtime_config_update(config)  # what training does first; it ends in validate()
-            layers = chunk_layers(config.model)
+            layers, built = chunk_layers(config.model), {}
+            if request.get("build"):
+                gpus = int(request["env"]["WORLD_SIZE"])
+                built["stage_parameters"] = stage_parameters(config.model, gpus)
+                # Training does both with every provider: after each step, and as it saves.
+                num_floating_point_operations(config, 1)
+                config.to_yaml(os.devnull)
+            if "transformers" in request:
+                built["logit_error"] = logit_error(config.model, request["transformers"])
         except Exception as error:  # Bridge refuses with asserts and errors of many kinds
-            return {"error": f"{type(error).__name__}: {error}"}
+            return {"error": f"{type(error).__name__}: {error}", "trace": traceback.format_exc()}
         return {
             "error": None,
             "config": dotted_values(config),
             "chunk_layers": layers,
             "attention": attention_kernels(config.model),
+            **built,
         }
 
 
