@@ -1,56 +1,19 @@
 """The pipeline splits that are worth costing, by what each layer takes in time and memory."""
 
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from configurator.blocks.ops import Number
-from configurator.cost.constants import Constants, Values, constants_for
+from configurator.cost.constants import Values, constants_for
 from configurator.cost.job import Job
-from configurator.cost.layer_bytes import bytes_by_kind
-from configurator.cost.layer_time import Timer
-from configurator.cost.memory import loss_bytes, state_bytes
 from configurator.cost.shard import Shard
+from configurator.cost.split_costs import Loads, SplitCosts
 from configurator.layouts.architecture_rules import may_have_mtp_before_loss, needs_even_split
 from configurator.layouts.balancing import Bounds, best_stages, fastest_rounds
 from configurator.layouts.columns import Column, Layouts
-from configurator.layouts.splits import Split, even_split, splits
+from configurator.layouts.splits import Split, even_split, is_even, splits
 from configurator.recipes.schema import Layout, Recipe
 from configurator.sizing.counts import loss_in_layers
-
-_SECOND, _MIB = 10**6, 2**20  # loads are whole microseconds and mebibytes
-
-
-class Loads(NamedTuple):
-    """For the embedding, each layer, the prediction layers together, and the loss."""
-
-    microseconds: Column
-    standing_mib: Column  # whatever the micro-batches in flight
-    saved_mib: Column  # for each of those
-
-
-def loads_of(shard: Shard, constants: Constants) -> Loads:
-    """Return the loads under one layout. Which split is best depends on tp, ep and mbs."""
-    stack, timer = shard.job.stack, Timer(shard, constants)
-
-    def row(first: Number, kinds: Sequence[Number], last: Number, unit: float) -> Column:
-        each = np.hstack(kinds)
-        loads = np.hstack([first, each[list(stack.order)], each[-1] * stack.mtp_layers, last])
-        return np.maximum(np.round(loads * unit), 0).astype(np.int64)
-
-    seconds = [kind.total.both for kind in timer.layers(stack.counts)]
-    first, last = (end.total.both for end in timer.ends())
-    states = [state_bytes(shard, kind.dense, kind.expert) for kind in shard.layer_parameters]
-    words = state_bytes(shard, shard.word_parameters, 0)
-    if stack.has_mtp:
-        states[-1] = states[-1] + words / stack.mtp_layers
-    return Loads(
-        row(first, seconds, last, _SECOND),
-        row(words, states, words + loss_bytes(shard), 1 / _MIB),
-        row(0, [kind.saved for kind in bytes_by_kind(shard)], 0, 1 / _MIB),
-    )
 
 
 def split_options(recipe: Recipe, pp: int, vpp: int, loads: Loads | None) -> tuple[Split, ...]:
@@ -65,8 +28,11 @@ def split_options(recipe: Recipe, pp: int, vpp: int, loads: Loads | None) -> tup
     if loads is None or pp == 1:
         return tuple(map(Split, by_count))
     options = _balanced(recipe, pp, vpp, loads)
-    # Anyone would try the even split, and it needs no flag.
-    options += [Split(x) for x in by_count[-1:] if not options or even_split(model.layers, pp, vpp)]
+    # Splits by count stall an interleaved pipeline least, and the even one needs no flag.
+    for chunks in by_count:
+        is_legal = all(map(all, chunks)) or not model.hybrid_pattern
+        if not options or (is_legal and (chunks == by_count[0] or is_even(chunks))):
+            options.append(Split(chunks))
     return tuple(dict.fromkeys(options))
 
 
@@ -76,7 +42,7 @@ def own_split_options(
     """Return the splits to choose from for one layout, by its own loads."""
     loads = None
     if job.stack.is_mixed and layout.pp > 1:
-        loads = loads_of(Shard(job, Layouts.of([layout])), constants_for(values, job))
+        loads = SplitCosts(Shard(job, Layouts.of([layout])), constants_for(values, job)).loads(0)
     return split_options(recipe, layout.pp, layout.vpp, loads)
 
 

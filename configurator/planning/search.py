@@ -13,8 +13,8 @@ import numpy as np
 from configurator.cost.constants import Values, constants_for
 from configurator.cost.memory import memory, memory_floor_bytes
 from configurator.cost.shard import Shard
-from configurator.cost.split_floors import SplitFloors
-from configurator.cost.splitting import Loads, loads_of, split_options
+from configurator.cost.split_costs import Loads, SplitCosts
+from configurator.cost.splitting import split_options
 from configurator.cost.stages import Stages, stages_of
 from configurator.cost.step_time import step_time, time_floor_seconds
 from configurator.engines import engine_for
@@ -27,6 +27,7 @@ from configurator.recipes.schema import MAX_LAYERS, Recipe
 TIGHT_SHARE = 0.95  # of the card: above it, the memory model's error could decide the fit
 BATCH_ROWS = 10_000  # layouts costed at once: enough for NumPy, and small enough for the cache
 BOUNDED_ROWS = 50 * BATCH_ROWS  # layouts whose splits are bounded at once
+PROMISING_ROWS = 1000  # for each pp, among which one is chosen to split the pipeline by
 HEAP_KEPT_BYTES = 30 * 2**20
 
 
@@ -49,7 +50,6 @@ class Search:
         self.considered = 0
         self.splits: list[Split] = []
         self._split_numbers: dict[int, range] = {}
-        self._loads: dict[int, Loads | None] = {}  # by pp
         self._tries_partial_recompute = "recompute_layers" not in pins
         self._lowest_zero = min(self.space.values["zero"])  # which allows the most overlap
         self._coarse = self.space.coarse()
@@ -93,12 +93,12 @@ class Search:
     def _parts_by_split_floor(self, coarse: Layouts) -> list[Layouts]:
         """Return the rows with each of their vpps and a closer `floor`, in batches by that."""
         shard = Shard(self.job, coarse.replace(zero=np.full(len(coarse), self._lowest_zero)))
-        floors = SplitFloors(shard, self.constants)
+        costs = SplitCosts(shard, self.constants)
         table = self.space.interleaved(coarse.replace(origin=np.arange(len(coarse))))
         keys = _pipeline_keys(table)
         for key in np.unique(keys[table.pp > 1]):
             rows, numbers = np.flatnonzero(keys == key), self._splits_of(int(key))
-            each = [floors.seconds(self.splits[n], table.origin[rows]) for n in numbers]
+            each = [costs.floor_seconds(self.splits[n], table.origin[rows]) for n in numbers]
             table.floor[rows] = np.min(each, axis=0) * (1 - 1e-9)
         in_order = np.argsort(table.floor, kind="stable")[: np.isfinite(table.floor).sum()]
         size = BATCH_ROWS // (len(self.space.values["zero"]) * len(self.space.values["recompute"]))
@@ -193,15 +193,22 @@ class Search:
         return self._split_numbers[key]
 
     def _split_options(self, pp: int, vpp: int) -> tuple[Split, ...]:
-        if pp not in self._loads:
-            self._loads[pp] = self._likely_loads(pp) if self.job.stack.is_mixed and pp > 1 else None
-        return split_options(self.recipe, pp, vpp, self._loads[pp])
+        loads = self._likely_loads[pp] if self.job.stack.is_mixed and pp > 1 else None
+        return split_options(self.recipe, pp, vpp, loads)
 
-    def _likely_loads(self, pp: int) -> Loads:
-        """Return the layers' loads under the most promising layout with that many stages."""
-        rows = np.flatnonzero(self._coarse.pp == pp)
-        row = rows[np.lexsort((self._memory_floors[rows], _rounded(self._time_floors[rows])))[:1]]
-        return loads_of(self._coarse_shard(row, self._lowest_zero), self.constants)
+    @cached_property
+    def _likely_loads(self) -> dict[int, Loads]:
+        """By pp, the layers' loads under the most promising layout with that many stages."""
+        pp = self._coarse.pp
+        best_first = np.lexsort((self._memory_floors, _rounded(self._time_floors)))
+        groups = [best_first[pp[best_first] == n][:PROMISING_ROWS] for n in np.unique(pp[pp > 1])]
+        rows, loads = np.concatenate(groups), {}
+        costs = SplitCosts(self._coarse_shard(rows, self._lowest_zero), self.constants)
+        for stages in np.unique(pp[rows]).tolist():
+            own = np.flatnonzero(pp[rows] == stages)
+            split = split_options(self.recipe, stages, 1, costs.loads(own[0]))[0]
+            loads[stages] = costs.loads(own[_rounded(costs.floor_seconds(split, own)).argmin()])
+        return loads
 
     def _peak_bytes(self, table: Layouts) -> Column:
         stages = self._stages.take(table.column, table.recompute_layers)

@@ -12,7 +12,7 @@ from configurator import modify_cfg, plan
 from configurator.cost.calibration import shipped_calibration
 from configurator.cost.estimate import estimate
 from configurator.cost.shard import Shard
-from configurator.cost.split_floors import SplitFloors
+from configurator.cost.split_costs import SplitCosts
 from configurator.files.recipe_file import read_recipe
 from configurator.measurements.prediction import Predictor
 from configurator.measurements.runs import cells_of, run_of
@@ -58,10 +58,10 @@ def test_no_layout_that_fits_is_below_the_floor_of_its_split(name):
     table = search.fastest(10**9, 0)
     table = table.select(table.pp > 1)
     assert table.recompute_layers.any()
-    floors, shares = SplitFloors(Shard(search.job, table), search.constants), []
+    costs, shares = SplitCosts(Shard(search.job, table), search.constants), []
     for split in np.unique(table.split):
         rows = np.flatnonzero(table.split == split)
-        shares += list(floors.seconds(search.splits[split], rows) / table.seconds[rows])
+        shares += list(costs.floor_seconds(search.splits[split], rows) / table.seconds[rows])
     assert 0.9 < max(shares) <= 1
 
 

@@ -1,8 +1,10 @@
-"""A lower bound on the step time of a given split, with the recomputation that it cannot avoid.
+"""What the layers of a mixed stack cost, to split a pipeline by and to bound its step time.
 
-A stack of unlike layers has many layouts that would be fast if only they fitted or split evenly.
-This bound sees both, at a small part of the price of costing a layout.
+Such a stack has many layouts that would be fast if only they fitted or split evenly. The bound sees
+both, at a small part of the price of costing a layout.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +20,15 @@ from configurator.layouts.columns import Column
 from configurator.layouts.splits import Split
 
 
-class SplitFloors:
+class Loads(NamedTuple):
+    """For the embedding, each layer, the prediction layers together, and the loss."""
+
+    microseconds: Column
+    standing_mib: Column  # whatever the micro-batches in flight
+    saved_mib: Column  # for each of those
+
+
+class SplitCosts:
     """For layouts that have their coarse axes, whatever their ZeRO stage and recomputation."""
 
     def __init__(self, shard: Shard, constants: Constants) -> None:
@@ -46,10 +56,31 @@ class SplitFloors:
         self._kept = (1 + FRAGMENTATION) * np.array([saved, selective, checkpoint])
         self._most_freed = ((self._kept[0] - self._kept[2]) * is_partly_recomputed).max(axis=0)
 
-    def seconds(self, split: Split, rows: Column) -> Column:
-        """Return the bound for the layouts in those rows; infinity for those that cannot fit."""
+    def loads(self, row: int) -> Loads:
+        """Return the loads under one layout. Which split is best depends on its tp, ep and mbs."""
+        stack, words = self._stack, self._words[row]
+
+        def in_order(first: float, kinds: Column, mtp: float, last: float, unit: float) -> Column:
+            mtp = (kinds[-1] * stack.mtp_layers + mtp) * stack.has_mtp
+            loads = np.hstack([first, kinds[list(stack.order)], mtp, last])
+            return np.round(loads / unit).astype(np.int64)
+
+        embedding, loss = self._end_seconds[:, row]
+        return Loads(
+            in_order(embedding, self._seconds[:, row], 0, loss, 1e-6),
+            in_order(words, self._state[:, row], words, words + self._loss_bytes[row], 2**20),
+            in_order(0, self._kept[0, :, row], 0, 0, 2**20),
+        )
+
+    def floor_seconds(self, split: Split, rows: Column) -> Column:
+        """Return seconds that a step takes with the recomputation that it cannot avoid.
+
+        They are infinite for the rows that cannot fit.
+        """
         stack, count = self._stack, self._microbatches[rows]
-        chunks = chunk_contents(stack.order, split.chunk_layers, stack.mtp_layers, split[1])
+        chunks = chunk_contents(
+            stack.order, split.chunk_layers, stack.mtp_layers, split.mtp_before_loss
+        )
         _, pp, vpp = chunks.shape
         layers = self._fewest_recomputed_layers(chunks, rows)
         share = np.minimum(layers * vpp / np.max(split.chunk_layers, axis=0).sum(), 1)
