@@ -71,6 +71,7 @@ _MIXTRAL = Naming(
         {},
     )
 )
+# Its published prediction layer has a dense FFN where Megatron's has experts, so it is not named.
 _ERNIE = Naming(
     spellings=tuple(
         {"mlp.gate.e_score_correction_bias": f"{module}.moe_statics.e_score_correction_bias"}
