@@ -40,8 +40,8 @@ def check_weights(path: Path, model: Model) -> CheckedWeights:
         layer = prediction_map(model, naming, stored, depth)
         if lacking := [x.name for w in layer.values() for x in w.parts if x.name not in stored]:
             warnings.append(
-                f"Prediction layer {depth + 1} starts from random weights: {path} has none that fit "
-                f"it, such as {lacking[0]}. model.mtp_layers={depth} trains without it."
+                f"Prediction layer {depth + 1} starts from random weights: {path} has none that "
+                f"fit it, such as {lacking[0]}. model.mtp_layers={depth} trains without it."
             )
         else:
             _require_tensors(layer, stored, path)
