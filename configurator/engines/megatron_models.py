@@ -6,13 +6,11 @@ from configurator.layouts.rules import RULES, broken_rules
 from configurator.megatron.architecture_support import (
     first_releases,
     gpu_packages,
-    layouts_depend_on_release,
+    release_with_more_layouts,
 )
 from configurator.megatron.releases import NEWEST, at_least, series
-from configurator.megatron.support import exact_release_hints
+from configurator.megatron.support import rope_substitutions
 from configurator.recipes.schema import Recipe
-
-_FREE_LAYOUTS_SINCE = "0.18"
 
 
 def on_release(recipe: Recipe, release: str) -> Recipe:
@@ -36,8 +34,11 @@ def runs_faithfully(recipe: Recipe) -> bool:
     """
     if not recipe.model.has_extensions:
         return True
-    broken, broken_anyway = (broken_rules(x, RULES) for x in (recipe, on_release(recipe, NEWEST)))
-    return not (model_refusals(recipe) or exact_release_hints(recipe)) and broken == broken_anyway
+    own, newest = (
+        (model_refusals(x), rope_substitutions(x), broken_rules(x, RULES))
+        for x in (recipe, on_release(recipe, NEWEST))
+    )
+    return own == newest
 
 
 def model_notes(recipe: Recipe) -> list[str]:
@@ -47,10 +48,6 @@ def model_notes(recipe: Recipe) -> list[str]:
     notes = []
     if packages := gpu_packages(recipe):
         notes.append(f"Beside Transformer Engine, the job needs {', '.join(packages.values())}.")
-    if layouts_depend_on_release(recipe.model) and not at_least(
-        recipe.launch.megatron, _FREE_LAYOUTS_SINCE
-    ):
-        notes.append(
-            f"With megatron={_FREE_LAYOUTS_SINCE}, this model has more layouts to choose from."
-        )
+    if later := release_with_more_layouts(recipe.model, recipe.launch.megatron):
+        notes.append(f"With megatron={later}, this model has more layouts to choose from.")
     return notes

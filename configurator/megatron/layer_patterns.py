@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import operator
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -49,12 +50,11 @@ def _evaluated(node: ast.expr) -> Any:
             raise TypeError
         return value
     left, right = _evaluated(node.left), _evaluated(node.right)
-    if isinstance(node.op, ast.Add):
-        return left + right
+    combine = operator.add if isinstance(node.op, ast.Add) else operator.mul
     sizes = [len(x) if isinstance(x, list) else x for x in (left, right)]
-    if sizes[0] * sizes[1] > _MAX_LETTERS:
+    if max(*sizes, combine(*sizes)) > _MAX_LETTERS:
         raise InputError(f"A pattern of layers is beyond the limit of {MAX_LAYERS} layers.")
-    return left * right
+    return combine(left, right)
 
 
 def _marks(frequency: Frequency, depth: int, *, period_starts: bool = False) -> list[bool]:

@@ -234,6 +234,11 @@ def model_substitutions(recipe: Recipe) -> list[str]:
     ]
 
 
+def rope_substitutions(recipe: Recipe) -> list[str]:
+    launch = recipe.launch
+    return _rope_substitutions(recipe, launch.megatron, by_flags=launch.engine == "megatron-lm")
+
+
 def exact_release_hints(recipe: Recipe) -> list[str]:
     """Name the first later release that would spare the job a substitution of its RoPE."""
     own, by_flags = recipe.launch.megatron, recipe.launch.engine == "megatron-lm"

@@ -10,7 +10,7 @@ from configurator.errors import InputError
 from configurator.fields import FieldError, patched
 from configurator.launchers import require_expressible
 from configurator.layouts.space import Pins
-from configurator.megatron.architecture_support import layouts_depend_on_release, model_at_length
+from configurator.megatron.architecture_support import model_at_length, release_with_more_layouts
 from configurator.megatron.releases import AUTO, NEWEST, OLDEST, releases_from
 from configurator.megatron.support import core_obstacles
 from configurator.planning import law_defaults
@@ -139,10 +139,9 @@ def attempt(request: Request) -> tuple[Search, Plan | None]:
     An open release moves on to the first that has a layout for it.
     """
     search, plan = _attempt(request)
-    model, own = search.recipe.model, search.recipe.launch.megatron
-    if plan or not (request.release_is_open and layouts_depend_on_release(model)):
-        return search, plan
-    if not (search.recipe.launch.engine in ("megatron-core", "megatron-lm") and own != NEWEST):
+    launch, own = search.recipe.launch, search.recipe.launch.megatron
+    may_move = request.release_is_open and launch.engine in ("megatron-core", "megatron-lm")
+    if plan or not (may_move and release_with_more_layouts(search.recipe.model, own)):
         return search, plan
     search, plan = _attempt(request.with_release(NEWEST))
     later = (_attempt(request.with_release(x)) for x in releases_from(own)[1:])

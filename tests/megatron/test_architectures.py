@@ -49,6 +49,10 @@ def test_what_is_left_open_goes_to_what_runs_the_model_exactly(preset, settings,
     assert any(f"has engine={engine}" in x for x in notes) == (engine != "megatron-core")
 
 
+def test_an_open_release_is_the_first_that_comes_nearest_where_none_is_exact():
+    assert resolved("llama4_scout")[0].launch.megatron == "0.20.1"
+
+
 def test_a_release_that_cannot_build_the_model_is_refused_with_the_way_out(configure):
     result = configure("model=nemotron3_super gpus=128 megatron=0.16")
     assert result.code and "Use megatron=0.17, or auto" in result.err

@@ -30,9 +30,10 @@ def test_what_is_no_pattern_is_read_as_none(text):
     assert patterns.frequency_in(text) is None
 
 
-def test_a_huge_pattern_is_refused_before_it_is_made():
+@pytest.mark.parametrize("text", ["[1]*99999*99999", "[]*" + "9" * 30, "+".join(["[1]*999"] * 99)])
+def test_a_huge_pattern_is_refused_before_it_is_made(text):
     with pytest.raises(InputError, match="beyond the limit"):
-        patterns.frequency_in("[1]*99999*99999")
+        patterns.frequency_in(text)
 
 
 def test_every_pattern_has_one_entry_for_each_layer():

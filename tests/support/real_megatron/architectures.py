@@ -1,5 +1,6 @@
 """Small models of today's architectures in random shapes, and what Megatron should build."""
 
+import functools
 import math
 import random
 
@@ -139,6 +140,7 @@ def with_random_split(recipe, chance):
     return None
 
 
+@functools.cache
 def jobs_to_build(release):
     options = (
         (kind, f"{release} {n}", release, x) for kind in KINDS for n, x in enumerate(LAYOUTS)
