@@ -7,8 +7,8 @@ from configurator.cost import deepspeed as buffers
 from configurator.engines.command import JOB_FOLDER, Command, Engine, Support, Under
 from configurator.engines.data_parallel import DEEPSPEED_RULES, search_values
 from configurator.engines.own_script import (
-    precision_refusals,
     script_command,
+    script_refusals,
     script_support,
 )
 from configurator.files.tables import json_text
@@ -116,7 +116,7 @@ def command(recipe: Recipe) -> Command:
 
 
 def refusals(recipe: Recipe) -> list[str]:
-    reasons = precision_refusals(recipe)
+    reasons = script_refusals(recipe)
     if recipe.launch.entrypoint and _scheduler(recipe) is None:
         reasons.append(
             "training.schedule.decay=inverse-square-root cannot be written into ds_config.json: "

@@ -9,8 +9,8 @@ from configurator.engines.command import JOB_FOLDER, Command, Engine, Support, U
 from configurator.engines.data_parallel import LIGHTNING_RULES, search_values
 from configurator.engines.deepspeed import gradient_warnings, sharding_config
 from configurator.engines.own_script import (
-    precision_refusals,
     script_command,
+    script_refusals,
     script_support,
 )
 from configurator.files.recipe_file import comment_lines
@@ -64,7 +64,7 @@ def command(recipe: Recipe) -> Command:
 
 
 def refusals(recipe: Recipe) -> list[str]:
-    cluster, reasons = recipe.cluster, precision_refusals(recipe)
+    cluster, reasons = recipe.cluster, script_refusals(recipe)
     if cluster.gpus % cluster.ranks_per_node:
         reasons.append(
             f"gpus={cluster.gpus} does not fill nodes of {cluster.gpus_per_node}, and Lightning "

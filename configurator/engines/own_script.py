@@ -8,7 +8,7 @@ from typing import Any
 from configurator.engines.command import JOB_FOLDER, TRAINER_METRICS, Command, Support, Under, Word
 from configurator.engines.megatron_data import names_text, tokenizer_obstacles
 from configurator.files.tables import json_text
-from configurator.huggingface.writing import config_text, model_support
+from configurator.huggingface.writing import config_text, model_support, unwritten_features
 from configurator.megatron.releases import OLDEST
 from configurator.recipes.schema import Recipe
 
@@ -61,8 +61,11 @@ def script_command(
     )
 
 
-def precision_refusals(recipe: Recipe) -> list[str]:
+def script_refusals(recipe: Recipe) -> list[str]:
     precision, engine = recipe.training.precision, recipe.launch.engine
+    # Not even for a script of the user's: the memory of transformers' layers would be a guess.
+    if features := unwritten_features(recipe.model):
+        return [f"engine={engine} does not plan a model with {features}. Use engine=megatron-lm"]
     if precision == "fp8":
         return [
             f"precision=fp8 is not a setting of engine={engine}. Use bf16, or engine=megatron-lm"

@@ -35,7 +35,7 @@ def _indexer(heads: int) -> dict[str, Any]:
     return {"index_n_heads": heads, "index_head_dim": 128, "index_topk": 2048, "layer_types": None}
 
 
-_BALANCED = {"router_aux_loss_coef": 0.001}
+_BALANCED: dict[str, Any] = {"router_aux_loss_coef": 0.001}
 _BIASED_SIGMOID = {"router": {"scores": "sigmoid", "selection_bias": "buffer"}}
 _QK_NORM = {**LLAMA_BLOCK, "qk_norm": True}
 

@@ -5,6 +5,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from configurator.fields import checked_as
+from configurator.recipes.limits import Positive, Width
 
 Config = Mapping[str, Any]
 
@@ -85,6 +86,15 @@ SPELLINGS = {
     "num_nextn_predict_layers": ("num_mtp_layers", "mtp_num_hidden_layers"),
 }
 
+# Keys that the reader computes with before a field can check them.
+_KEY_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("qk_nope_head_dim", "moe_intermediate_size"), Width),
+    **dict.fromkeys(("index_topk_freq", "index_skip_topk_offset", "moe_layer_end_index"), int),
+    **dict.fromkeys(("mlp_only_layers", "moe_layers"), tuple[int, ...] | None),
+    "rotary_dim": Width | None,
+    "logits_scaling": Positive,
+}
+
 ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
@@ -119,12 +129,14 @@ class ModelType(NamedTuple):
         keys = {}
         for key, default in self.defaults.items():
             name = self.name_in(config, key)
-            keys[key] = _like_default(name, config[name], default) if name else default
+            keys[key] = _checked(key, name, config[name], default) if name else default
         return keys
 
 
-def _like_default(name: str, value: Any, default: Any) -> Any:
-    """Return the value, or refuse one that is not of its default's type."""
+def _checked(key: str, name: str, value: Any, default: Any) -> Any:
+    """Return the value, or refuse one that is not of the key's type, or else of its default's."""
+    if key in _KEY_TYPES:
+        return checked_as(name, value, _KEY_TYPES[key])
     if value is None or (isinstance(default, bool) and isinstance(value, int)):
         return value  # early files of Llama 4 say attn_temperature_tuning: 4
     if isinstance(default, bool | int | float | str):

@@ -24,7 +24,7 @@ from configurator.huggingface.rope import (
     with_rope_parameters,
 )
 from configurator.recipes.catalog import FAMILIES
-from configurator.recipes.family import Preset
+from configurator.recipes.family import Family, Preset
 from configurator.recipes.schema import Model, Training
 from configurator.recipes.sections import Router
 from configurator.sizing.shape import Sized, band_lr
@@ -90,8 +90,9 @@ def _convert(whole: Config, name: str) -> Sized:
     model_type = MODEL_TYPES[text.type_name]
     fields = _fields(model_type, text.config, keys)
     refuse_variants(text.type_name, text.config, keys, fields)
-    model = Model(name=name, family=model_type.family, **fields)
-    return Sized(Preset(model, _training(model, keys)), _notes(whole, text, keys, model))
+    family = FAMILIES[model_type.family]
+    model = Model(name=name, family=family.name, **fields)
+    return Sized(Preset(model, _training(family, model, keys)), _notes(whole, text, keys, model))
 
 
 def _keys_of(text: TextModel) -> Config:
@@ -191,8 +192,7 @@ def _expert_groups(keys: Config) -> dict[str, Any]:
     return {"groups": groups, "top_groups": chosen, "best_per_group": None if is_usual else best}
 
 
-def _training(model: Model, keys: Config) -> Training:
-    family = FAMILIES[model.family]
+def _training(family: Family, model: Model, keys: Config) -> Training:
     training = family.preset(family.template).training
     seq = min(training.seq, model.max_positions)
     return replace(

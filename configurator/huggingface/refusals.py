@@ -43,8 +43,10 @@ def refuse_variants(type_name: str, config: Config, keys: Config, fields: Config
         "settings of single layers (per_layer_config)": config.get("per_layer_config"),
         "biases in latent attention (attention_bias)": is_latent and keys["attention_bias"],
         "plain attention (use_mla is false)": is_latent and config.get("use_mla") is False,
-        "biases in the FFNs but not in the routed experts": fields.get("experts")
-        and (keys.get("mlp_bias") or keys.get("use_bias")),
+        "biases in the FFNs but not in the routed experts (mlp_bias)": fields.get("experts")
+        and keys.get("mlp_bias"),
+        "biases everywhere but in the routed experts (use_bias)": "num_local_experts" in keys
+        and keys.get("use_bias"),
         f"the topk_method {shown(keys.get('topk_method'))}": keys.get("topk_method", "greedy")
         not in ("greedy", "group_limited_greedy"),
         "a swiglu_alpha other than 1.702": keys.get("swiglu_alpha", 1.702) != 1.702,

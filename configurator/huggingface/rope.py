@@ -16,19 +16,18 @@ def with_rope_parameters(config: Config, keys: Config) -> Config:
     """Return the keys with `rope_parameters` of the full layers, and what that nests beside it."""
     if "rope_theta" not in keys:
         return keys
-    keys, parameters = dict(keys), config.get("rope_parameters")
+    keys = dict(keys)
+    parameters: Any = config.get("rope_parameters")
     if parameters is None:
         parameters = keys.get("rope_parameters") or {}
-    rope = config.get("rope_scaling") or parameters
+    scaling = config.get("rope_scaling") or {}
+    rope: Any = scaling or parameters
     if "rope_local_base_freq" in keys:  # such types have parameters for each kind of layer
         in_window = parameters.get("sliding_attention") or {}
         if _kind(in_window) != "default":
             raise InputError("RoPE scaling in the sliding-window layers is not modelled.")
         keys["rope_local_base_freq"] = in_window.get("rope_theta", keys["rope_local_base_freq"])
-        rope = {
-            **(parameters.get("full_attention") or _PLAIN),
-            **(config.get("rope_scaling") or {}),
-        }
+        rope = {**(parameters.get("full_attention") or _PLAIN), **scaling}
     rope = rope.get("full_attention", rope)
     if _ORIGINAL in config:
         rope = {_ORIGINAL: config[_ORIGINAL], **rope}

@@ -102,11 +102,8 @@ def config_text(model: Model) -> str:
 
 def model_support(model: Model) -> ModelSupport:
     """Return how the nearest model of transformers differs from this one."""
-    if unwritten := _unwritten_features(model):
-        features = ", ".join(f"model.{name}" for name in unwritten)
-        return ModelSupport(
-            (), (f"no config.json is written for {features}; try a Megatron engine",)
-        )
+    if features := unwritten_features(model):
+        return ModelSupport((), (f"no config.json is written for {features}",))
     config, needs, substitutions = _nearest(model)
     if needs:
         nearest = f"the nearest, {config['model_type']}, needs {', '.join(needs)}"
@@ -115,10 +112,10 @@ def model_support(model: Model) -> ModelSupport:
     return ModelSupport(tuple(substitutions), (), (warning,) if model.attention_softcap else ())
 
 
-def _unwritten_features(model: Model) -> list[str]:
-    """Return the rarely set fields that are in use. None of the types written here has them."""
+def unwritten_features(model: Model) -> str:
+    """Name the rarely set fields that are in use. None of the types written here has them."""
     rare = (field for field in dataclasses.fields(Model) if "rarely_set" in field.metadata)
-    return [field.name for field in rare if getattr(model, field.name) != field.default]
+    return ", ".join(f"model.{x.name}" for x in rare if getattr(model, x.name) != x.default)
 
 
 @functools.lru_cache(maxsize=16)  # every candidate of a plan asks

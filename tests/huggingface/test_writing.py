@@ -6,17 +6,24 @@ from dataclasses import replace
 import pytest
 
 from configurator import InputError
-from configurator.huggingface.reading import read_huggingface
+from configurator.huggingface.reading import model_of, read_huggingface
 from configurator.huggingface.writing import config_text, model_support
 from configurator.recipes.catalog import PRESET_FAMILIES, find_model
-from configurator.recipes.schema import RopeScaling
+from configurator.recipes.schema import Model, RopeScaling
+from configurator.recipes.sections import Router
 from configurator.sizing.counts import parameters
 
 PRESETS = {name: find_model(name).model for name in PRESET_FAMILIES}
 # Gated, with learned positions, LayerNorm and biases.
 GATED_MEGATRON_T5 = ["t5_3b", "t5_11b", *(name for name in PRESETS if name.startswith("mt5_"))]
 BLENDERBOTS = ["t5_tiny", "t5_220m"]
-EXPRESSIBLE = [name for name in PRESETS if name not in GATED_MEGATRON_T5]
+RARE_FIELDS = {x.name: x.default for x in dataclasses.fields(Model) if "rarely_set" in x.metadata}
+UNWRITTEN = [
+    name
+    for name, model in PRESETS.items()
+    if any(getattr(model, field) != default for field, default in RARE_FIELDS.items())
+]
+EXPRESSIBLE = [name for name in PRESETS if name not in GATED_MEGATRON_T5 + UNWRITTEN]
 TYPES = {
     "gpt3_7b": "gpt2",
     "llama31_8b": "llama",
@@ -77,6 +84,65 @@ def test_other_weights_are_an_obstacle_with_a_way_out(name):
 def test_a_difference_that_keeps_the_weights_is_named(name, changes, substitution):
     support = model_support(replace(PRESETS[name], **changes))
     assert support.substitutions[0] == substitution and not support.obstacles
+
+
+# A value for each rarely set field, on a preset in which it has what it needs.
+FEATURES = {
+    "llama_tiny": {"rope_pattern": "RN", "mtp_layers": 1, "mtp_shared": True, "qkv_clip": 8.0}
+    | {"attention_sinks": True, "attention_gate": True, "glu_clamp": 7.0, "glu_offset": 1.0}
+    | {"query_scaling": PRESETS["ministral3_8b"].query_scaling, "hybrid_pattern": "*-"}
+    | {"gated_delta": PRESETS["qwen3_next_tiny"].gated_delta},
+    "mistral_7b": {"attention_pattern": "FFL", "chunked_window": True},
+    "qwen3_8b": {"qk_norm_kind": "whole"},
+    "mixtral_tiny": {"dense_layers": 1, "ffn_pattern": "ED", "expert_latent": 16}
+    | {"router": Router(scores="sigmoid")},
+    "t5_tiny": {"embedding_scale": 2.0, "residual_scale": 0.5, "logit_scale": 0.5},
+    "llama2_7b": {"latent_attention": PRESETS["deepseek_v3"].latent_attention},
+    "deepseek_v3": {"indexer": PRESETS["deepseek_v32"].indexer},
+    "nemotron_h_tiny": {"mamba": PRESETS["nemotron_h_8b"].mamba, "mtp_pattern": "*E"},
+}
+
+
+@pytest.mark.parametrize("field", RARE_FIELDS)
+def test_a_feature_that_is_not_written_is_refused_by_name(field):
+    name, values = next((name, x) for name, x in FEATURES.items() if field in x)
+    model = replace(PRESETS[name], **{field: values[field]})
+    with pytest.raises(InputError, match=rf"model\.{field}\b"):
+        config_text(model)
+
+
+def test_norms_on_the_outputs_alone_are_refused():
+    (obstacle,) = model_support(replace(PRESETS["llama_tiny"], norm_placement="output")).obstacles
+    assert "model.norm_placement=before" in obstacle
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"activation": "quick_gelu"},
+        {"rope_scaling": replace(PRESETS["llama31_8b"].rope_scaling, high_freq_factor=2.0)},
+    ],
+)
+def test_newer_values_of_written_fields_are_kept(changes):
+    model = replace(PRESETS["llama31_8b"], **changes)
+    read = model_of(json.loads(config_text(model)))
+    assert replace(read, name=model.name) == model
+
+
+@pytest.mark.parametrize("engine", ["deepspeed", "lightning", "deepspeed entrypoint=train.py"])
+@pytest.mark.parametrize(
+    ("name", "field"),
+    [
+        ("deepseek_tiny", "latent_attention"),
+        ("gpt_oss_tiny", "attention_sinks"),
+        ("qwen3_next_tiny", "gated_delta"),
+        ("nemotron_h_tiny", "mamba"),
+    ],
+)
+def test_engines_refuse_by_name_what_they_cannot_build(engine, name, field, configure, tmp_path):
+    done = configure(f"model={name} gpu=cpu gpus=2 engine={engine} out=job")
+    assert done.code and f"model.{field}" in done.err
+    assert not (tmp_path / "job").exists()
 
 
 def build(model, folder, device):
