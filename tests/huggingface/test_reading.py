@@ -1,10 +1,11 @@
 import json
+import random
 
 import pytest
 
 from configurator import InputError
 from configurator.huggingface.model_types import MODEL_TYPES
-from configurator.huggingface.reading import read_huggingface
+from configurator.huggingface.reading import has_interleaved_rope, read_huggingface
 from configurator.megatron.pairs import position_config
 from configurator.recipes.catalog import find_model
 from configurator.sizing.counts import parameters
@@ -16,6 +17,7 @@ LLAMA3 = {
     "vocab_size": 128256,
     "max_position_embeddings": 8192,
 }
+DEEPSEEK_V2 = {"model_type": "deepseek_v2", "num_experts_per_tok": 6}
 
 
 @pytest.fixture
@@ -100,6 +102,89 @@ def test_windows(read, config, window, period):
     assert (model.sliding_window, model.full_attention_every) == (window, period)
 
 
+@pytest.mark.parametrize(
+    ("config", "fields"),
+    [
+        ({"model_type": "qwen2_moe", "mlp_only_layers": [0]}, {"dense_layers": 1}),
+        ({"model_type": "qwen3_moe", "decoder_sparse_step": 2}, {"ffn_pattern": "DE"}),
+        ({"model_type": "qwen3_moe"}, {"family": "qwen", "ffn_pattern": None}),
+        ({"model_type": "deepseek_v3", "num_hidden_layers": 3}, {"experts": 0, "ffn": 18432}),
+        (
+            {"model_type": "qwen2", "use_sliding_window": True},
+            {"attention_pattern": "F" * 28 + "L" * 4, "sliding_window": 4096},
+        ),
+        ({"model_type": "kimi_k2", "num_nextn_predict_layers": 0}, {"mtp_layers": 0}),
+        ({"model_type": "deepseek_v3"}, {"mtp_layers": 1}),
+        ({"model_type": "qwen3_5_text", "mtp_num_hidden_layers": 1}, {"mtp_layers": 1}),
+        (
+            {"model_type": "nemotron_h", "num_nextn_predict_layers": 1, "moe_latent_size": 64}
+            | {"hybrid_override_pattern": "M*M*", "mtp_hybrid_override_pattern": "ME"},
+            {"layers": 4, "hybrid_pattern": "M*", "mtp_pattern": "ME", "expert_latent": 64},
+        ),
+        ({"model_type": "nemotron_h", "time_step_limit": [0.0, 1e308]}, {"hybrid_pattern": "ME*-"}),
+        ({"model_type": "minimax_m2", "rotary_dim": 64}, {"rope_fraction": 0.5}),
+        ({"model_type": "llama4", "attn_temperature_tuning": 4}, {"rope_pattern": "RRRN"}),
+        ({"model_type": "olmo3"}, {"rope_theta_in_window": None, "full_attention_every": 4}),
+        ({"model_type": "granite", "logits_scaling": 8}, {"logit_scale": 0.125}),
+    ],
+)
+def test_keys_become_the_fewest_fields(read, config, fields):
+    model = read(config).preset.model
+    assert {name: getattr(model, name) for name in fields} == fields
+
+
+@pytest.mark.parametrize(
+    ("config", "groups"),
+    [
+        ({"model_type": "deepseek_v3"}, (8, 4, None)),
+        ({"model_type": "deepseek_v3", "topk_group": 2}, (8, 2, 2)),
+        ({"model_type": "deepseek_v3", "topk_group": 8}, (1, 1, None)),
+        ({**DEEPSEEK_V2, "n_group": 8, "topk_group": 3}, (1, 1, None)),
+        (
+            {**DEEPSEEK_V2, "n_group": 8, "topk_group": 3, "topk_method": "group_limited_greedy"},
+            (8, 3, 1),
+        ),
+    ],
+)
+def test_groups_of_experts(read, config, groups):
+    router = read(config).preset.model.router
+    assert (router.groups, router.top_groups, router.best_per_group) == groups
+
+
+@pytest.mark.parametrize(
+    "whole",
+    [
+        {"model_type": "internvl_chat", "llm_config": LLAMA3},
+        {"model_type": "multi_modality", "language_config": LLAMA3},
+        {"model_type": "omni", "thinker_config": {"text_config": LLAMA3}},
+        {"model_type": "llava", "text_config": {**LLAMA3, "model_type": None}},
+    ],
+)
+def test_other_nestings_hold_the_model_too(read, whole):
+    assert read(whole).preset == read(LLAMA3).preset
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({**DEEPSEEK_V2, "moe_layer_freq": 2}, "transformers ignores moe_layer_freq=2"),
+        ({"model_type": "nemotron_h", "tie_word_embeddings": True}, "ignores tie_word_embeddings"),
+        ({"model_type": "olmo3", "rope_parameters": {"rope_theta": 9.0}}, "ignores rope_param"),
+        ({"model_type": "glm4_moe"}, "model.mtp_layers=0"),
+        ({"model_type": "glm4_moe_lite"}, "transformers gives them 1e-06"),
+        ({"model_type": "mistral3", "text_config": LLAMA3}, "model.tied=true"),
+    ],
+)
+def test_a_note_says_where_the_plan_may_not_be_what_was_meant(read, config, words):
+    assert words in read(config).notes[-1]
+
+
+def test_interleaved_rope_is_known():
+    assert has_interleaved_rope({"model_type": "ernie4_5", "rope_interleave": False})
+    assert not has_interleaved_rope({"model_type": "deepseek_v3", "rope_interleave": False})
+    assert not has_interleaved_rope({**LLAMA3, "rope_interleave": True})
+
+
 def test_an_untied_t5_counts_its_output_layer(read):
     tied, untied = (read({"model_type": "t5", "tie_word_embeddings": x}) for x in (True, False))
     assert parameters(untied.preset.model) - parameters(tied.preset.model) == 32128 * 512
@@ -127,13 +212,42 @@ def test_a_tokenizer_beside_the_config_is_used(read, tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"model_type": "deepseek_v3", "kv_lora_rank": 512}, "latent attention"),
+        ({"model_type": "minicpm3", "kv_lora_rank": 512}, "minicpm3, with latent attention"),
+        ({"model_type": "deepseek_v4"}, "deepseek_v4 is not modelled"),
+        ({"model_type": "kimi_linear", "linear_attn_config": {}}, "kimi_linear, with linear"),
+        ({"model_type": "llava", "text_config": {"model_type": "cohere"}}, "cohere is not"),
+        ({"model_type": "mistral3"}, "no text_config"),
+        ({"model_type": "deepseek_v3", "attention_bias": True}, "biases in latent attention"),
+        ({"model_type": "deepseek_v3", "n_routed_experts": "many"}, "n_routed_experts"),
+        ({"model_type": "deepseek_v3", "kv_lora_rank": 0}, "kv_lora_rank"),
+        ({"model_type": "deepseek_v3", "n_group": 7}, "groups=7 must divide"),
+        ({**DEEPSEEK_V2, "topk_method": "noaux_tc"}, "noaux_tc"),
+        ({**DEEPSEEK_V2, "mlp_bias": True}, "not in the routed experts"),
+        ({"model_type": "ernie4_5_moe", "use_bias": True}, "use_bias"),
+        ({**DEEPSEEK_V2, "use_mla": False}, "use_mla"),
+        ({"model_type": "glm_moe_dsa", "index_topk_pattern": "FS"}, "each of the 78 layers"),
+        ({"model_type": "glm_moe_dsa", "indexer_types": ["shared"] * 78}, "start with F"),
+        ({"model_type": "glm4_moe_lite", "mlp_layer_types": ["dense"]}, "1 entries, but .* 47"),
+        ({"model_type": "gpt_oss", "swiglu_alpha": 1.0}, "swiglu_alpha"),
+        ({"model_type": "gpt_oss", "per_layer_config": {"0": {}}}, "per_layer_config"),
+        ({"model_type": "qwen3_next", "full_attention_interval": 0}, "full_attention_interval"),
+        ({"model_type": "qwen3_next", "hidden_act": "relu"}, "hidden_act is not silu"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "MX"}, "hybrid_override_pattern"),
+        ({"model_type": "nemotron_h", "use_bias": True}, "Mamba's projections"),
+        ({"model_type": "nemotron_h", "mamba_conv_bias": False}, "its convolution"),
+        ({"model_type": "nemotron_h", "time_step_limit": [0.0, 0.1]}, "time_step_limit"),
+        ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": "0,1"}, "mlp_only_layers"),
+        ({"model_type": "olmoe", "head_dim": 64}, "as wide as the queries"),
+        ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "2 entries"),
+        (
+            {"model_type": "olmo3", "rope_parameters": {"sliding_attention": {"type": "yarn"}}},
+            "scaling in the sliding-window layers",
+        ),
         ({"model_type": "mamba2"}, "Mamba"),
         ({"model_type": "jamba", "mamba_d_state": 16}, "Mamba"),
         ({"model_type": "falcon"}, "falcon is not modelled"),
-        ({"model_type": "qwen2_moe", "mlp_only_layers": [0]}, "dense layers"),
         ({"model_type": "gpt2", "add_cross_attention": True}, "cross attention"),
-        ({"model_type": "qwen2", "use_sliding_window": True}, "irregular"),
         ({"hidden_size": 64}, "no model_type"),
         ({"model_type": "t5", "scale_decoder_outputs": "no"}, "scale_decoder_outputs"),
         ([], "config.json"),
@@ -154,7 +268,11 @@ def test_refusals_name_the_cause(read, config, cause):
         read(config)
 
 
-TEXT_TYPES = [name for name in MODEL_TYPES if name != "gemma3" and "_vl" not in name]
+# The types whose keys have other names, and some of those that test_model_types.py varies more.
+TEXT_TYPES = [
+    *("gpt2", "gpt_bigcode", "starcoder2", "llama", "phi3", "mistral", "mixtral", "qwen2", "qwen3"),
+    *("qwen2_moe", "qwen3_moe", "gemma", "gemma2", "gemma3_text", "nemotron", "bert", "t5", "mt5"),
+]
 SMALL = {"num_hidden_layers": 3, "hidden_size": 96, "num_attention_heads": 4, "vocab_size": 40000}
 # Each type reads some of these keys and ignores the rest; we must ignore the same ones.
 CHANGES = {
@@ -215,3 +333,16 @@ def test_language_models_of_multimodal_types_equal_those_of_transformers(read, m
     count, real = real_count({"model_type": model_type})
     assert parameters(read({"model_type": model_type}).preset.model) == count
     assert parameters(read(json.loads(real.to_json_string())).preset.model) == count
+
+
+@pytest.mark.parametrize("type_name", MODEL_TYPES)
+def test_a_bad_value_of_any_key_is_an_input_error(read, type_name):
+    model_type, rng, refused = MODEL_TYPES[type_name], random.Random(type_name), 0
+    values = [None, -1, 0, 1.5, 10**400, float("nan"), "x", [], [[]], {}, {"a": 1}, True]
+    for key in model_type.defaults:
+        for name in model_type.spellings_of(key)[:1]:
+            try:
+                read({"model_type": type_name, "num_experts_per_tok": 2, name: rng.choice(values)})
+            except InputError:
+                refused += 1
+    assert refused > 5
