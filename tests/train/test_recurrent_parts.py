@@ -109,9 +109,9 @@ def test_first_weights_span_the_ranges_of_megatron(preset, key, meaning, low, hi
 @pytest.mark.parametrize(
     ("preset", "gpu", "message"),
     [
-        ("nemotron_h_tiny", "h100", "Mamba layers need einops and mamba-ssm and causal-conv1d"),
-        ("nemotron_h_tiny", "cpu", "Mamba layers need einops, .* pip install .*einops$"),
-        ("qwen3_next_tiny", "h100", "delta net layers need flash-linear-attention"),
+        ("nemotron_h_tiny", "h100", "need mamba-ssm, causal-conv1d, einops, which"),
+        ("nemotron_h_tiny", "cpu", "need einops, .* pip install .*einops$"),
+        ("qwen3_next_tiny", "h100", "qwen3_next_tiny need flash-linear-attention"),
     ],
 )
 def test_a_missing_package_is_named(monkeypatch, preset, gpu, message):
