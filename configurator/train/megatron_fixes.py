@@ -264,6 +264,7 @@ def _count_each_weight_once(extension: Any) -> None:
         original(self, *args, **kwargs)
         if self.config.softmax_type == "learnable":
             self.softmax_offset.tensor_model_parallel = True
+            self.softmax_offset.data.zero_()  # Transformer Engine 2.9 to 2.12 leave them unset
 
     @_wrap(extension.TELinear, "__init__")  # fixed in 0.17
     def _whole_projections(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:

@@ -63,7 +63,7 @@ def launch(*arguments, stop_after=None, fails=False, checkout=CHECKOUT):
         "model=mixtral_tiny ep=2 tp=1 pp=1 zero=1",
         "model=bert_tiny pp=2",
         "model=t5_tiny tp=1 zero=1",
-        "model=gpt3_tiny model.experts=4 model.top_k=2 ep=2 pp=1",
+        "model=gpt3_tiny model.experts=4 model.top_k=2 model.attention_sinks=true ep=2 pp=1",
     ],
 )
 def test_the_launch_script_trains_and_saves(configure, settings):
@@ -120,6 +120,23 @@ def test_with_padded_buckets_it_resumes_exactly_and_can_change_its_layout(config
     assert configure(f"{DP_3} gpus=2 tp=2").code == 0
     rest = losses_of(launch("--exit-interval", "6"))
     assert rest == pytest.approx({4: whole[4], 6: whole[6]}, abs=1e-5)
+
+
+def test_latent_attention_has_the_same_gradients_under_tp(configure):
+    def second_step():
+        log = launch(RESHARDABLE, "--exit-interval", "2")
+        (norm,) = re.findall(r"iteration +2/.*? grad norm: (\S+)", log)
+        return float(norm)
+
+    job = (
+        "model=deepseek_tiny model.init_std=0.2 engine=megatron-lm gpu=cpu gpus=2 gbs=4 seq=32 mbs=1 "
+        "zero=1 pp=1 ep=2 etp=1 checkpoints=saved checkpoints.every_steps=1 out=job overwrite=true"
+    )
+    assert configure(f"{job} tp=1").code == 0
+    expected = second_step()
+    go_back_to(1)
+    assert configure(f"{job} tp=2").code == 0
+    assert second_step() == pytest.approx(expected, abs=1.5e-3)  # three decimals are printed
 
 
 def test_experts_are_not_resumed_under_another_split_of_the_same_size(configure):

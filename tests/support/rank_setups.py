@@ -10,11 +10,22 @@ from megatron.core import dist_checkpointing
 from megatron.core import optimizer as megatron_optimizer
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedBase
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.models.gpt import gpt_model
 from megatron.core.optimizer import distrib_optimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.router import TopKRouter
 
-from configurator.train import checkpoints, loop, optimization, transformer_config
+from configurator.train import (
+    checkpoints,
+    layer_specs,
+    loop,
+    optimization,
+    transformer_config,
+)
+from configurator.train.latent_experts import WholeLinear
 from configurator.train.shards import optimizer_parts
 from configurator.train.weights import sharded_weights, sharding_metadata
 
@@ -34,6 +45,19 @@ def small_buckets():
     optimization.DistributedDataParallelConfig = functools.partial(
         optimization.DistributedDataParallelConfig, bucket_size=20_000
     )
+
+
+def without_architecture_fixes():
+    """Leave latent attention, the router and the prediction layers as Megatron has them."""
+    layer_specs.with_whole_down_projections = lambda spec, *_, **__: spec
+    multi_latent_attention.TELinear = WholeLinear  # or it could not be built at all
+    patched = (
+        (TopKRouter, "_apply"),
+        (gpt_model, "roll_tensor"),
+        (LanguageModule, "setup_embeddings_and_output_layer"),
+    )
+    for owner, name in patched:
+        setattr(owner, name, getattr(owner, name).__wrapped__)
 
 
 def also_save_through_megatron():

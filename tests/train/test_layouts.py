@@ -1,5 +1,6 @@
 """No layout changes what is learnt: each matches one process, step by step."""
 
+import math
 import random
 
 import pytest
@@ -8,6 +9,7 @@ from configurator import modify_cfg, plan
 from tests.support.jobs import cpu_recipe
 from tests.support.many_runs import Runs
 from tests.support.megatron_wheels import both_ends
+from tests.support.tiny_architectures import selection_biases, tiny_job
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +37,30 @@ MODELS = {
     "biased": ("gpt3_tiny", {"experts": 4, "top_k": 2}),
     "relative": ("t5_tiny", GOOGLE_T5),
 }
+BEFORE_LOSS = {"pp": 4, "mtp_before_loss": True}
+# Chosen by hand, since a sample of each would take minutes: the ranks, and the layout.
+CHOSEN = {
+    "deepseek": [
+        (2, {"tp": 2, "etp": 2, "recompute": "selective"}),
+        (2, {"pp": 2, "chunk_layers": [[4], [0]], "zero": 0}),
+        (4, {"tp": 2, "pp": 2, "vpp": 2, "ep": 2, "etp": 1, "recompute": "full"}),
+        (4, {"cp": 2, "ep": 4, "mbs": 2}),
+        (4, {**BEFORE_LOSS, "chunk_layers": [[1], [2], [1], [0]]}),
+    ],
+    "gpt_oss": [
+        (2, {"pp": 2, "chunk_layers": [[1], [3]], "recompute": "full", "recompute_layers": 1}),
+        (4, {"tp": 2, "cp": 2, "ep": 4, "etp": 1, "recompute": "selective"}),
+        (4, {"tp": 2, "ep": 2, "etp": 1, "mbs": 2}),
+    ],
+    "direct_queries": [(4, {"tp": 2, "ep": 2, "etp": 2})],
+    "tied_predictions": [
+        (2, {"tp": 2, "etp": 2, "mbs": 2}),
+        (4, {"pp": 2, "vpp": 2, "cp": 2}),
+        (4, {**BEFORE_LOSS, "vpp": 2, "chunk_layers": [[0, 1], [1, 1], [1, 1], [1, 0]]}),
+    ],
+    "dense_predictions": [(2, {"tp": 2, "sequence_parallel": False})],
+    "without_rope": [(4, {"tp": 2, "pp": 2, "ep": 2, "etp": 1, "chunk_layers": [[1], [3]]})],
+}
 
 
 def base_of(name, ranks):
@@ -49,6 +75,7 @@ def traits(layout):
     chunks = {layers for rank in layout.chunk_layers or [[1]] for layers in rank}
     found |= {"uneven"} if len(chunks) > 1 else set()
     found |= {"empty chunk"} if 0 in chunks else set()
+    found |= {"mtp before loss"} if layout.mtp_before_loss else set()
     found |= {"some layers"} if layout.recompute_layers else set()
     found |= {f"sp={layout.sequence_parallel}"} if layout.tp > 1 else set()
     if layout.ep > 1:  # the experts then have a grid of their own, beside the dense one
@@ -75,18 +102,25 @@ def sample(name, ranks):
 @pytest.fixture(scope="module", params=both_ends("layouts"))
 def trained(tmp_path_factory, request):
     runs = Runs(tmp_path_factory.mktemp("layouts"), release=request.param)
-    layouts = {name: {} for name in MODELS}
+    layouts = {name: {} for name in (*MODELS, *CHOSEN)}
     for name, (_, changes) in MODELS.items():
         runs.add(name, modify_cfg(base_of(name, 1), mbs=8, zero=0), f"steps={STEPS}")
         for ranks in (2,) if changes else (2, 4):
             for recipe in sample(name, ranks):
                 layouts[name][f"{name}-{recipe.layout.name}"] = recipe.layout
                 runs.add(f"{name}-{recipe.layout.name}", recipe, f"steps={STEPS}")
+    for name, chosen in CHOSEN.items():
+        runs.add(name, tiny_job(name, 1, mbs=4, zero=0), f"steps={STEPS}")
+        for ranks, layout in chosen:
+            recipe = tiny_job(name, ranks, **layout)
+            layouts[name][f"{name}-{recipe.layout.name}"] = recipe.layout
+            runs.add(f"{name}-{recipe.layout.name}", recipe, f"steps={STEPS}")
+    runs.add("unweighed", tiny_job("dense_predictions", 1, mbs=4, zero=0), "steps=1", "mtp_loss=0")
     runs.start()
     return runs, layouts
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *CHOSEN])
 def test_each_layout_matches_one_process(trained, name):
     runs, layouts = trained
     alone, worst = runs.metrics(name), {}
@@ -101,9 +135,25 @@ def test_each_layout_matches_one_process(trained, name):
     assert {run: error for run, error in worst.items() if error > 1e-5} == {}
 
 
+@pytest.mark.parametrize(("name", "routers"), [("deepseek", 4), ("tied_predictions", 3)])
+def test_the_selection_bias_moves_alike_in_every_layout(trained, name, routers):
+    runs, layouts = trained
+    alone = selection_biases(runs.folder / name)
+    assert len(alone) == routers and all(map(any, alone.values()))
+    for run in layouts[name]:
+        assert selection_biases(runs.folder / run) == alone, run
+
+
+def test_the_loss_of_the_prediction_layers_is_reported_apart_and_adds_to_the_gradient(trained):
+    weighed, unweighed = (trained[0].metrics(x)[0] for x in ("dense_predictions", "unweighed"))
+    assert weighed["mtp_loss"] == pytest.approx(math.log(1024), abs=0.1)
+    assert all(weighed[key] == unweighed[key] for key in ("loss", "mtp_loss"))
+    assert abs(weighed["grad_norm"] - unweighed["grad_norm"]) > 1e-3
+
+
 def test_the_sample_covers_every_axis(trained):
     covered = set().union(*(traits(x) for own in trained[1].values() for x in own.values()))
     assert covered >= {f"{axis}>1" for axis in ("tp", "pp", "vpp", "cp", "ep", "etp", "dp", "mbs")}
     assert covered >= {"uneven", "empty chunk", "sp=True", "sp=False", "zero=0", "zero=1"}
     assert covered >= {"etp < tp", "etp = tp", "etp > tp", "ep in a pipeline"}
-    assert covered >= {"none", "selective", "full", "some layers"}
+    assert covered >= {"none", "selective", "full", "some layers", "mtp before loss"}

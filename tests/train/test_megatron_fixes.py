@@ -135,11 +135,11 @@ def test_the_users_own_sitecustomize_still_runs(run_in_job):
 
 
 LIST_PATCHES = """
-import importlib.util, sitecustomize
+import contextlib, importlib, sitecustomize
 from configurator.train import without_triton
 without_triton.apply()
 for name in sitecustomize._FIXES:
-    if importlib.util.find_spec(name):
+    with contextlib.suppress(ModuleNotFoundError):  # not in this release
         module = importlib.import_module(name)
         for owner in (module, *(x for x in vars(module).values() if isinstance(x, type))):
             for key, value in vars(owner).items():
@@ -162,6 +162,9 @@ PATCHES = {
             "RowParallelLinear",
             "SequentialMLP",
             "TEGroupedMLP",
+            "apply",
+            "roll_tensor",
+            "setup_embeddings_and_output_layer",
         )
     ),
 }
@@ -172,4 +175,6 @@ def test_each_release_imports_and_gets_only_the_patches_that_it_needs(run_in_job
     done = run_in_job(LIST_PATCHES, own_path=python_path(release))
     assert done.returncode == 0, done.stderr
     needed = {name for name, fixed in PATCHES.items() if not (fixed and at_least(release, fixed))}
+    if at_least(release, "0.19"):
+        needed |= {"mla_fused_linear_or_default", "mtp_block_spec"}
     assert set(done.stdout.split()) == needed

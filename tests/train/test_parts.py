@@ -46,6 +46,7 @@ def test_attention_in_blocks_equals_attention_with_a_whole_mask(keys_before, cp)
         window_attn_skip_freq=None,
         attention_dropout=0,
         softmax_scale=None,
+        softmax_type="vanilla",
     )
     attention = TorchAttention(config, 1, AttnMaskType.causal)
     distance = torch.arange(seq)[:, None] - torch.arange(seq)
@@ -67,6 +68,42 @@ def test_attention_in_blocks_equals_attention_with_a_whole_mask(keys_before, cp)
         # One mask for all blocks: less than a whole one in fp32, even at this short length.
         kept_bytes = sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
         assert kept_bytes < 0.35 * 4 * seq**2
+
+
+@pytest.mark.parametrize(("keys_before", "value_width"), [(None, 8), (100, 5), (1100, 12)])
+def test_sinks_and_other_value_widths_equal_the_plain_formula(keys_before, value_width):
+    import torch
+    from megatron.core.transformer.enums import AttnMaskType
+
+    from configurator.train.attention import TorchAttention
+
+    seq, heads, scale = 1200, 4, 0.7  # two blocks of queries
+    torch.manual_seed(0)
+    shapes = (heads, 8), (2, 8), (2, value_width)
+    query, key, value = (torch.randn(seq, 1, *x, requires_grad=True) for x in shapes)
+    config = SimpleNamespace(
+        window_size=keys_before and (keys_before, 0),
+        window_attn_skip_freq=None,
+        attention_dropout=0,
+        softmax_type="learnable",
+        num_attention_heads=heads,
+        tensor_model_parallel_size=1,
+        params_dtype=torch.float32,
+    )
+    attention = TorchAttention(config, 1, AttnMaskType.causal, softmax_scale=scale)
+    sinks = torch.nn.init.normal_(attention.softmax_offset, mean=3)
+    found = attention._in_blocks(query, key, value, SimpleNamespace(size=lambda: 1))
+
+    distance = torch.arange(seq)[:, None] - torch.arange(seq)
+    scores = torch.einsum("qbhd,kbhd->hqk", query, key.repeat_interleave(2, 2)) * scale
+    odds = scores.exp() * ((distance >= 0) & (distance <= (keys_before or seq)))
+    shares = odds / (odds.sum(2, keepdim=True) + sinks.exp()[:, None, None])
+    expected = torch.einsum("hqk,kbhd->qbhd", shares, value.repeat_interleave(2, 2)).flatten(2)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    gradients = (
+        torch.autograd.grad(x.square().sum(), (query, key, value, sinks)) for x in (found, expected)
+    )
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from configurator.recipes.schema import MEGATRON_RELEASES, RopeScaling
 from configurator.train import machine
 from tests.support.jobs import cpu_recipe
 from tests.support.many_runs import Runs, figures
+from tests.support.tiny_architectures import tiny_job
 from tests.train.test_data import write_indexed
 from tests.train.test_huggingface import SEQ, transformers_loss, write_random
 
@@ -35,6 +36,7 @@ JOBS = {
         job("gpt3_tiny", model=BIASED_EXPERTS, ep=2),
         job("gpt3_tiny", model=BIASED_EXPERTS, pp=2, vpp=2, zero=0),
     ),
+    "deepseek": (tiny_job("deepseek", 2, ep=2, mbs=2), tiny_job("deepseek", 2, pp=2)),
     "bert": (job("bert_tiny", pp=2), job("bert_tiny")),
     "t5": (job("t5_tiny", zero=0), job("t5_tiny", tp=2, recompute="full")),
 }
@@ -82,6 +84,7 @@ def test_each_release_in_between_goes_on_alike(runs, release, tmp_path):
     between = Runs(tmp_path, release=release)
     recipes = {
         "experts": job("gpt3_tiny", 1, model=BIASED_EXPERTS),
+        "deepseek": tiny_job("deepseek", 1, mbs=4),
         "t5": job("t5_tiny", 1, recompute="full"),
     }
     for name, recipe in recipes.items():

@@ -14,6 +14,7 @@ from configurator.recipes.schema import Kernels
 from tests.support.jobs import cpu_recipe
 from tests.support.many_runs import Runs, figures
 from tests.support.megatron_wheels import both_ends
+from tests.support.tiny_architectures import BIAS_RATE, selection_biases, tiny_job
 
 pytestmark = pytest.mark.slow
 
@@ -34,12 +35,16 @@ SAME_LAYOUT = {
     "recomputed": job("bert_tiny", 2, dropout=0.1, tp=2, recompute="full"),
     "fp16": job("llama_tiny", 1, training=FP16, zero=0, mbs=8),
     "bf16": job("t5_tiny", 2, training=BF16, zero=1, mbs=4),
+    "selection-bias": tiny_job("deepseek", 2, precision="bf16", ep=2, mbs=2),
+    "tied-predictions": tiny_job("tied_predictions", 2, pp=2),
 }
 # Where the first steps are taken, and where the rest.
 NEW_LAYOUT = {
     "to-tp": (job("gpt3_tiny", 1, zero=0), job("gpt3_tiny", 2, tp=2, zero=1)),
     "to-interleaved": (job("llama_tiny", 2, zero=1), job("llama_tiny", 2, pp=2, vpp=2, zero=0)),
     "pp-to-ep": (job("mixtral_tiny", 4, pp=4), job("mixtral_tiny", 4, ep=4)),
+    "latent-to-tp": (tiny_job("deepseek", 2, pp=2), tiny_job("deepseek", 2, tp=2, ep=2, etp=1)),
+    "sinks-to-dp": (tiny_job("gpt_oss", 2, tp=2, ep=2, etp=1), tiny_job("gpt_oss", 2, mbs=2)),
     "to-no-overlap": (
         job("llama_tiny", 4, tp=2, zero=1),
         replace(job("llama_tiny", 4, pp=2, vpp=2, zero=1), kernels=Kernels(dp_overlap=False)),
@@ -93,6 +98,12 @@ def runs(tmp_path_factory, request):
 @pytest.mark.parametrize("name", SAME_LAYOUT)
 def test_a_resumed_run_equals_the_uninterrupted_one(runs, name):
     assert figures(runs.metrics(f"{name}-resumed")) == figures(runs.metrics(name)[2:])
+
+
+def test_in_16_bits_the_selection_bias_moves_in_whole_steps(runs):
+    biases = selection_biases(runs.folder / "selection-bias-resumed")
+    steps = [bias / BIAS_RATE for router in biases.values() for bias in router]
+    assert steps == pytest.approx(list(map(round, steps)), abs=1e-5) and max(steps) > 3
 
 
 @pytest.mark.parametrize("name", NEW_LAYOUT)
