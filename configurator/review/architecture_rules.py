@@ -7,7 +7,7 @@ first step.
 import itertools
 
 from configurator.megatron.releases import at_least
-from configurator.recipes.layers import DENSE, EXPERTS, layer_kinds, mtp_kinds
+from configurator.recipes.layers import DENSE, EXPERTS, GATED_DELTA, layer_kinds, mtp_kinds
 from configurator.recipes.schema import Recipe
 from configurator.review.attention import VARIANT
 from configurator.review.experts import SHARED_WIDTH
@@ -57,10 +57,21 @@ def _check_variant(flags: Flags, recipe: Recipe) -> None:
         f"--transformer-impl local lacks {what}",
         {"--transformer-impl": ("transformer_engine",)},
     )
-    if model.indexer and at_least(flags.release, "0.19"):
-        flags.require(not model.ffn_bias, f"{what} needs --disable-bias-linear")
-    kinds, in_order = layer_kinds(model), itertools.chain(*zip(*recipe.chunk_layers, strict=True))
-    starts = itertools.accumulate(in_order) if model.indexer and recipe.layout.chunk_layers else ()
+    # Where a layer has the delta net, the rules of every layout say this.
+    if model.gated_delta and all(kind.mixer != GATED_DELTA for kind in layer_kinds(model)):
+        heads, layout = model.gated_delta.key_heads, recipe.layout
+        if heads % (layout.tp * layout.cp) or (
+            layout.cp > 1 and not at_least(flags.release, "0.18")
+        ):
+            text = f"no layer has the delta net, but {what} still limits tp and cp"
+            flags.problems.append(Problem(text, {VARIANT: None}, is_of_layout=True))
+
+
+def _check_indexer(flags: Flags, recipe: Recipe) -> None:
+    if at_least(flags.release, "0.19"):
+        flags.require(not recipe.model.ffn_bias, f"{VARIANT} dsa needs --disable-bias-linear")
+    kinds, chunks = layer_kinds(recipe.model), recipe.layout.chunk_layers or ()
+    starts = itertools.accumulate(itertools.chain(*zip(*chunks, strict=True)))
     if sharing := [n + 1 for n in starts if n < len(kinds) and not kinds[n].has_indexer]:
         text = f"with --dsa-indexer-topk-freq, a stage cannot start at layer {sharing[0]}"
         flags.problems.append(Problem(f"{text}, which has no indexer", is_of_layout=True))
@@ -173,6 +184,8 @@ def check_architecture(flags: Flags, recipe: Recipe) -> None:
         _check_latent_attention(flags, recipe)
     if model.gated_delta or model.indexer:
         _check_variant(flags, recipe)
+    if model.indexer:
+        _check_indexer(flags, recipe)
     if model.mtp_layers:
         _check_prediction(flags, recipe)
     elif MTP_LAYERS in flags and _EP_OVERLAP in flags and not at_least(flags.release, "0.19"):
