@@ -93,7 +93,8 @@ def hybrid(draw):
     if draw(True, True, False):
         fields = {"hybrid_pattern": "MEM*-EMEM*ME", "expert_latent": draw(None, 64)}
         fields |= experts(draw) | predictions(draw)
-        fields["mtp_pattern"] = "*E" if fields["mtp_layers"] else None
+        if fields["mtp_layers"]:
+            fields |= {"mtp_pattern": "*E", "tied": False}  # tied, it would have no pipeline
     mamba = Mamba(heads=draw(8, 16), head_dim=16, state_dim=16, groups=draw(4, 8))
     plain = {"position": "none", "activation": "relu2", "gated": False, "rope_theta": 10000.0}
     return {**fields, **plain, "mamba": mamba}
