@@ -71,7 +71,8 @@ def test_a_new_section_starts_from_its_defaults(resolved):
     file = write("model/long", "base: llama3_8b\nrope_scaling: {kind: linear, factor: 2}\n")
     scaling = resolved(f"model={file}")["model"]["rope_scaling"]
     of_yarn = {"attention_factor": None, "beta_fast": 32, "beta_slow": 1, "truncate": True}
-    assert scaling == {"kind": "linear", "factor": 2, "original_positions": None, **of_yarn}
+    defaults = {"original_positions": None, "low_freq_factor": 1, "high_freq_factor": 4, **of_yarn}
+    assert scaling == {"kind": "linear", "factor": 2, **defaults}
 
 
 @pytest.mark.parametrize(

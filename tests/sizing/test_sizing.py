@@ -96,7 +96,8 @@ def test_bad_sizes(size):
 def test_sizes_land_within_five_percent_in_the_familys_own_block(name):
     family = FAMILIES[name]
     template = family.preset(family.template).model
-    for size in np.geomspace(0.1, family.bands[-1].limit_billions * 0.999, 60).tolist():
+    smallest = 0.2 if name == "minimax" else 0.1  # below that it has one head, which none can share
+    for size in np.geomspace(smallest, family.bands[-1].limit_billions * 0.999, 60).tolist():
         model = sized_model(family, size, {}).preset.model
         others = (with_overrides(model, {"layers": model.layers + n}) for n in (-1, 1))
         error = size_error(model, size)
