@@ -99,7 +99,8 @@ class Request:
 
     @property
     def release_is_open(self) -> bool:
-        return self.launch.get("megatron", None if isinstance(self.base, Recipe) else AUTO) == AUTO
+        usual = None if isinstance(self.base, Recipe) else AUTO
+        return bool(self.launch.get("megatron", usual) == AUTO)
 
     @property
     def size_setting(self) -> str:
