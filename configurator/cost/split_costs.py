@@ -63,7 +63,7 @@ class SplitCosts:
         def in_order(first: float, kinds: Column, mtp: float, last: float, unit: float) -> Column:
             mtp = (kinds[-1] * stack.mtp_layers + mtp) * stack.has_mtp
             loads = np.hstack([first, kinds[list(stack.order)], mtp, last])
-            return np.round(loads / unit).astype(np.int64)
+            return np.asarray(np.round(loads / unit), dtype=np.int64)
 
         embedding, loss = self._end_seconds[:, row]
         return Loads(
@@ -83,7 +83,7 @@ class SplitCosts:
         )
         _, pp, vpp = chunks.shape
         layers = self._fewest_recomputed_layers(chunks, rows)
-        share = np.minimum(layers * vpp / np.max(split.chunk_layers, axis=0).sum(), 1)
+        share = np.minimum(layers / np.max(split.chunk_layers), 1)
         seconds = np.tensordot(
             chunks, self._seconds[:, rows] + share * self._again[:, rows], (0, 0)
         )

@@ -1,7 +1,7 @@
 """Seconds of one training step, along its critical path."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -43,20 +43,47 @@ class StepTime:
         return np.asarray(sum(getattr(self, item.name) for item in fields(self)))
 
 
-def recompute_seconds(shard: Shard, stages: Stages, kinds: Sequence[LayerTime]) -> list[Number]:
-    """Return what recomputation adds to the backward pass of a layer of each kind, on average."""
-    shares = shard.recomputed_shares(stages.round_layers / shard.layouts.vpp)
+def recompute_seconds(
+    shard: Shard, chunk_layers: Number, kinds: Sequence[LayerTime]
+) -> list[Number]:
+    """Return what recomputation adds to a layer of each kind, on average in such a chunk."""
+    shares = shard.recomputed_shares(chunk_layers)
     return [
         share * kind.total.forward + shard.selectively_recomputed(kind.forward_by_module)
         for share, kind in zip(shares, kinds, strict=True)
     ]
 
 
+def _with_recomputed_kinds(shard: Shard, stages: Stages) -> Stages:
+    """Return the stages with each kind once more, for its layers among `recompute_layers`.
+
+    A chunk of many light layers recomputes a smaller share than one of a few heavy layers.
+    """
+    x, kinds = shard.layouts, shard.job.stack.kinds
+    counted = np.array([not kind.is_mtp for kind in kinds], dtype=float)
+
+    def extended(layers: Column, chunks: Number) -> Column:
+        own = (layers.T * counted).T
+        share = np.minimum(x.recompute_layers * chunks / np.maximum(own.sum(axis=0), 1), 1)
+        return np.concatenate([layers, own * share])
+
+    single = ("last_round", "first_round", "embedding_chunk", "loss_chunk")
+    chunks = {"early_rounds": x.vpp - 1, "all_layers": x.pp * x.vpp} | dict.fromkeys(single, 1)
+    return replace(
+        stages, **{name: extended(getattr(stages, name), n) for name, n in chunks.items()}
+    )
+
+
 def step_time(shard: Shard, stages: Stages, constants: Constants) -> StepTime:
     job, x, c, count = shard.job, shard.layouts, constants, shard.microbatches
     timer = Timer(shard, c)
     kinds, ends = timer.layers(stages.all_layers), timer.ends()
-    again = recompute_seconds(shard, stages, kinds)
+    if job.stack.is_mixed and np.any(x.recompute_layers):
+        stages = _with_recomputed_kinds(shard, stages)
+        again = [*recompute_seconds(shard, np.inf, kinds), *(kind.total.forward for kind in kinds)]
+        kinds = [*kinds, *[LayerTime({}, {})] * len(kinds)]
+    else:
+        again = recompute_seconds(shard, stages.round_layers / x.vpp, kinds)
     seconds = [kind.total.both + more for kind, more in zip(kinds, again, strict=True)]
     embedding_seconds, output_seconds = (end.total.both for end in ends)
 

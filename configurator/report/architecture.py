@@ -1,6 +1,5 @@
 """A model's layers and their places in the pipeline, in words."""
 
-import itertools
 from collections import Counter
 
 from configurator.layouts.splits import is_even
@@ -49,9 +48,8 @@ def split_lines(recipe: Recipe) -> list[str]:
     """Return a line on how unlike layers are split, or none where there is nothing to tell."""
     if not recipe.model.has_extensions or is_even(recipe.chunk_layers):
         return []
-    runs = [(n, len(list(same))) for n, same in itertools.groupby(map(sum, recipe.chunk_layers))]
-    stages = ", ".join(f"{count} x {n}" if count > 1 else str(n) for n, count in runs)
-    line = f"#1 splits the layers by their cost: its stages have {stages}."
+    stages = " ".join(str(sum(rank)) for rank in recipe.chunk_layers)
+    line = f"The stages of #1 have {stages} layers."
     if recipe.model.mtp_layers:
         place = "last but one" if recipe.layout.mtp_before_loss else "last"
         line += f" The {place} also has the prediction layers."

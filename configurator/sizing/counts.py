@@ -112,7 +112,7 @@ def active_parameters(model: Model) -> int:
 
 def attended_keys(op: Scores, keys: Number) -> Number:
     """Return how many of a sequence's keys a query sees, averaged over the positions."""
-    window = np.where(op.window, np.minimum(op.window, keys), keys)
+    window: Number = np.where(op.window, np.minimum(op.window, keys), keys)
     causal = np.where(op.chunked, window / 2, window * (1 - window / (2 * keys)))
     return np.where(op.causal, causal, keys)
 

@@ -111,6 +111,16 @@ def test_the_layers_that_come_first_are_the_ones_recomputed():
     assert others[2] == pytest.approx(others[3]) and others[2] > 1.1 * dense
 
 
+def test_the_smaller_chunk_of_heavier_layers_recomputes_the_larger_share():
+    base = newest("deepseek_v3", 64, model={"layers": 5, "mtp_layers": 0, "vocab": 1024})
+    layout = {"pp": 2, "ep": 32, "chunk_layers": [[3], [2]]}  # traffic makes the second slower
+    one, both = (estimate_of(base, recompute_layers=n, **layout).seconds for n in (1, 2))
+    assert one["ep"] > 0 and both["recompute"] == pytest.approx(2 * one["recompute"])
+    assert both["recompute"] == pytest.approx(
+        estimate_of(base, recompute="full", **layout).seconds["recompute"]
+    )
+
+
 def test_prediction_layers_are_recomputed_only_with_all_the_rest():
     base = newest("deepseek_v3", 256, model={"layers": 8})
     layout = {"pp": 2, "ep": 64, "chunk_layers": [[8], [0]]}

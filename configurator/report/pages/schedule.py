@@ -12,7 +12,7 @@ import numpy as np
 from configurator.cost.constants import constants_for
 from configurator.cost.layer_time import Timer
 from configurator.cost.shard import Shard
-from configurator.cost.stages import chunk_contents, stages_in, summed
+from configurator.cost.stages import chunk_contents, summed
 from configurator.cost.step_time import recompute_seconds
 from configurator.layouts.columns import Layouts
 from configurator.planning.as_launched import launched_job
@@ -40,7 +40,7 @@ def chunk_seconds(candidate: Candidate) -> list[list[Seconds]]:
     """Return the cost model's times for one micro-batch in each chunk of each stage."""
     layout, job = candidate.layout, launched_job(candidate.recipe)
     constants = constants_for(candidate._estimate.calibration.constants, job)
-    shard, stages = Shard(job, Layouts.of([layout])), stages_in(job.stack, layout)
+    shard = Shard(job, Layouts.of([layout]))
     timer = Timer(shard, constants)
     kinds = timer.layers(job.stack.counts)
     chunks = chunk_contents(
@@ -48,7 +48,9 @@ def chunk_seconds(candidate: Candidate) -> list[list[Seconds]]:
     )
     forward = summed(chunks, [kind.total.forward for kind in kinds])
     backward = summed(chunks, [kind.total.backward for kind in kinds])
-    backward += summed(chunks, recompute_seconds(shard, stages, kinds))
+    backward += summed(
+        chunks, recompute_seconds(shard, np.maximum(candidate.recipe.chunk_layers, 1), kinds)
+    )
     for place, end in zip((np.s_[0, :1], np.s_[-1, -1:]), timer.ends(), strict=True):
         forward[place] += end.total.forward
         backward[place] += end.total.backward
