@@ -274,13 +274,28 @@ def _count_each_weight_once(extension: Any) -> None:
                 parameter.tensor_model_parallel = False
 
 
+def _mend_prediction_layers(prediction: Any) -> None:
+    if _may_lack_fix_of(19):
+        _recompute_without_padding_mask(prediction.MultiTokenPredictionLayer)
+    if _may_lack_fix_of(21):
+        _weigh_predictions_alike(prediction)
+
+
+def _recompute_without_padding_mask(layer: Any) -> None:
+    """0.18 passes its recomputation a mask that it does not take. Only packed data has one."""
+
+    @_wrap(layer, "_checkpointed_forward")
+    def _(original: Any, *args: Any, padding_mask: Any = None, **kwargs: Any) -> Any:
+        if padding_mask is not None:
+            kwargs["padding_mask"] = padding_mask
+        return original(*args, **kwargs)
+
+
 def _weigh_predictions_alike(prediction: Any) -> None:
     """Divide the prediction layers' loss by the mean count of tokens over cp, not by a rank's own.
 
     The rank with the end of a sequence has fewer, so that the gradient would depend on cp.
     """
-    if not _may_lack_fix_of(21):
-        return
 
     @_wrap(prediction, "roll_tensor")
     def _(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -389,7 +404,7 @@ _FIXES = {
     "megatron.core.transformer.mla_qk_norm_config": _leave_direct_queries_unnormed,
     "megatron.core.transformer.moe.experts": _allow_expert_biases,
     "megatron.core.transformer.moe.router": _keep_selection_bias_exact,
-    "megatron.core.transformer.multi_token_prediction": _weigh_predictions_alike,
+    "megatron.core.transformer.multi_token_prediction": _mend_prediction_layers,
     "megatron.training.models.gpt": _predict_with_last_layer,
 }
 

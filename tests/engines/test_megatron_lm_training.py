@@ -129,8 +129,9 @@ def test_latent_attention_has_the_same_gradients_under_tp(configure):
         return float(norm)
 
     job = (
-        "model=deepseek_tiny model.init_std=0.2 engine=megatron-lm gpu=cpu gpus=2 gbs=4 seq=32 mbs=1 "
-        "zero=1 pp=1 ep=2 etp=1 checkpoints=saved checkpoints.every_steps=1 out=job overwrite=true"
+        "model=deepseek_tiny model.init_std=0.2 engine=megatron-lm gpu=cpu gpus=2 gbs=4 seq=32 "
+        "mbs=1 zero=1 pp=1 ep=2 etp=1 checkpoints=saved checkpoints.every_steps=1 out=job "
+        "overwrite=true"
     )
     assert configure(f"{job} tp=1").code == 0
     expected = second_step()

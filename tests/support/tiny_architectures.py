@@ -47,7 +47,7 @@ ARCHITECTURES = {
             "mtp_layers": 2,
             "tied": True,
             "scaled_embeddings": True,
-            "vocab": 300,
+            "vocab": 500,
         },
     ),
     # Without experts, tp may do without sequence parallelism.

@@ -10,6 +10,7 @@ from tests.support.jobs import cpu_recipe
 from tests.support.many_runs import Runs
 from tests.support.megatron_wheels import both_ends
 from tests.support.tiny_architectures import selection_biases, tiny_job
+from tests.train.test_recurrent_layouts import with_other_gradients
 
 pytestmark = pytest.mark.slow
 
@@ -133,6 +134,13 @@ def test_each_layout_matches_one_process(trained, name):
         )
     print(f"{len(worst)} layouts, largest difference {max(worst.values()):.1e}")
     assert {run: error for run, error in worst.items() if error > 1e-5} == {}
+
+
+@pytest.mark.parametrize("name", CHOSEN)
+def test_each_weight_has_the_gradient_of_one_process(trained, name):
+    runs, layouts = trained
+    for run in layouts[name]:
+        assert with_other_gradients(runs, run, name) == set(), run
 
 
 @pytest.mark.parametrize(("name", "routers"), [("deepseek", 4), ("tied_predictions", 3)])

@@ -150,6 +150,7 @@ for name in sitecustomize._FIXES:
 PATCHES = {
     "send_forward_recv_forward": "0.18",
     "add_special_tokens": "0.18",
+    "checkpointed_forward": "0.19",
     "get_write_results_queue": "0.20",
     "sharded_param_state_fully_reshardable": "0.20",
     **dict.fromkeys(

@@ -84,7 +84,7 @@ def test_each_release_in_between_goes_on_alike(runs, release, tmp_path):
     between = Runs(tmp_path, release=release)
     recipes = {
         "experts": job("gpt3_tiny", 1, model=BIASED_EXPERTS),
-        "deepseek": tiny_job("deepseek", 1, mbs=4),
+        "deepseek": tiny_job("deepseek", 1, mbs=4, recompute="full"),
         "t5": job("t5_tiny", 1, recompute="full"),
     }
     for name, recipe in recipes.items():
