@@ -1,13 +1,18 @@
 """Engines turn a recipe into a `Command`, and declare the layouts that they can run."""
 
 import importlib
+from dataclasses import replace
 
 from configurator.engines.command import Command, Engine
 from configurator.engines.megatron_models import on_release
 from configurator.layouts.columns import AXES
 from configurator.layouts.rules import Rule
+from configurator.megatron.architecture_support import model_at_length, release_with_more_layouts
 from configurator.megatron.releases import at_least, releases_from, series
+from configurator.megatron.support import core_obstacles
 from configurator.recipes.schema import Recipe
+
+_ON_CHOSEN_RELEASE = ("megatron-core", "megatron-lm")  # Bridge brings its own
 
 
 def engine_for(recipe: Recipe) -> Engine:
@@ -25,6 +30,34 @@ def rules_for(recipe: Recipe) -> tuple[Rule, ...]:
     return engine_for(recipe).rules
 
 
+def engine_of_model(recipe: Recipe) -> str | None:
+    """Return the engine that a model on GPUs calls for, or None if the recipe's own will do."""
+    launch = recipe.launch
+
+    def runs(engine: str) -> bool:
+        option = replace(recipe, launch=replace(launch, engine=engine))
+        return not engine_for(option).support(option).obstacles
+
+    if recipe.cluster.gpu.is_cpu or launch.extra_args or launch.megatron_path:
+        return None
+    is_beyond_core = core_obstacles(model_at_length(recipe))
+    if not (recipe.model.has_extensions or is_beyond_core):
+        return None
+    if runs("megatron-lm"):
+        return "megatron-lm"
+    if runs(launch.engine):  # such as with init, or text as data
+        return None
+    if runs("bridge"):
+        return "bridge"
+    return None if is_beyond_core else "megatron-lm"  # plan only, with that engine's reasons
+
+
+def has_more_layouts_later(recipe: Recipe) -> bool:
+    """Return whether the recipe's engine has more layouts of its model on a later release."""
+    later = release_with_more_layouts(recipe.model, recipe.launch.megatron)
+    return later is not None and recipe.launch.engine in _ON_CHOSEN_RELEASE
+
+
 def on_oldest_release(recipe: Recipe) -> Recipe:
     """Return the recipe for the first release, from its own on, at which its engine can run it."""
     engine = engine_for(recipe)
@@ -37,7 +70,7 @@ def on_oldest_release(recipe: Recipe) -> Recipe:
 def release_refusals(recipe: Recipe, release: str) -> list[str]:
     """Return why a job that was written from the recipe would not start on a release."""
     own = recipe.launch.megatron
-    if recipe.launch.engine not in ("megatron-core", "megatron-lm"):  # Bridge brings its own
+    if recipe.launch.engine not in _ON_CHOSEN_RELEASE:
         return []
     reasons = (
         engine_for(recipe).later_release_obstacles(recipe, release)

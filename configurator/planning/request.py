@@ -5,14 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from configurator.cost.calibration import Calibration, shipped_calibration
-from configurator.engines import engine_for, on_oldest_release
+from configurator.engines import engine_of_model, has_more_layouts_later, on_oldest_release
 from configurator.errors import InputError
 from configurator.fields import FieldError, patched
 from configurator.launchers import require_expressible
 from configurator.layouts.space import Pins
-from configurator.megatron.architecture_support import model_at_length, release_with_more_layouts
 from configurator.megatron.releases import AUTO, NEWEST, OLDEST, releases_from
-from configurator.megatron.support import core_obstacles
 from configurator.planning import law_defaults
 from configurator.planning.as_launched import init_refusals, start_warnings
 from configurator.planning.batches import customary_batches, law_batches
@@ -140,9 +138,8 @@ def attempt(request: Request) -> tuple[Search, Plan | None]:
     An open release moves on to the first that has a layout for it.
     """
     search, plan = _attempt(request)
-    launch, own = search.recipe.launch, search.recipe.launch.megatron
-    may_move = request.release_is_open and launch.engine in ("megatron-core", "megatron-lm")
-    if plan or not (may_move and release_with_more_layouts(search.recipe.model, own)):
+    own = search.recipe.launch.megatron
+    if plan or not (request.release_is_open and has_more_layouts_later(search.recipe)):
         return search, plan
     search, plan = _attempt(request.with_release(NEWEST))
     later = (_attempt(request.with_release(x)) for x in releases_from(own)[1:])
@@ -263,26 +260,12 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
 
 def _open_engine(request: Request, recipe: Recipe) -> tuple[str, str | None]:
     """Return the engine of a request that names none, and why, unless it is the default."""
-
-    def runs(engine: str) -> bool:
-        option = replace(recipe, launch=replace(recipe.launch, engine=engine))
-        return not engine_for(option).support(option).obstacles
-
-    setting = request.implies_megatron_lm
-    usual = request.engine, setting and f"{setting} is for Megatron-LM"
-    if recipe.cluster.gpu.is_cpu or recipe.launch.extra_args or recipe.launch.megatron_path:
-        return usual
-    is_beyond_core = core_obstacles(model_at_length(recipe))
-    if not (recipe.model.has_extensions or is_beyond_core):
-        return usual
-    if not runs("megatron-lm"):
-        if runs(request.engine):  # such as with init, or text as data
-            return usual
-        if runs("bridge"):
-            return "bridge", "Only Megatron-Bridge has this model"
-        if is_beyond_core:
-            return usual
-    return "megatron-lm", usual[1] or "On GPUs, this architecture is for Megatron-LM"
+    engine, setting = engine_of_model(recipe), request.implies_megatron_lm
+    if engine == "bridge":
+        return engine, "Only Megatron-Bridge has this model"
+    if setting:
+        return "megatron-lm", f"{setting} is for Megatron-LM"
+    return engine or request.engine, engine and "On GPUs, this architecture is for Megatron-LM"
 
 
 def _with_tokens_each(training: Training, ratio: float, count: int) -> Training:
