@@ -10,7 +10,11 @@ from configurator.recipes.sections import Mamba, Router
 from tests.support.jobs import cpu_recipe
 from tests.support.many_runs import Runs, figures
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("recurrent")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("recurrent"),
+    pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),  # as it reads checkpoints
+]
 
 STEPS = 3
 TOLERANCE = 2e-5  # summing the gradient norm in another order moves it by up to 6e-6
