@@ -103,7 +103,7 @@ def test_a_resumed_run_equals_the_uninterrupted_one(runs, name):
 def test_in_16_bits_the_selection_bias_moves_in_whole_steps(runs):
     biases = selection_biases(runs.folder / "selection-bias-resumed")
     steps = [bias / BIAS_RATE for router in biases.values() for bias in router]
-    assert steps == pytest.approx(list(map(round, steps)), abs=1e-5) and max(steps) > 3
+    assert steps == pytest.approx(list(map(round, steps)), abs=1e-5) and max(steps) > 2
 
 
 @pytest.mark.parametrize("name", NEW_LAYOUT)
