@@ -1,11 +1,12 @@
 """A recipe without its layout, as the ops and the plain numbers that the cost formulas read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from configurator.blocks.ops import Execution, Number
 from configurator.blocks.stack import Stack, stack_of
 from configurator.layouts.software import TRAITS, Software, Traits, planned_software
 from configurator.recipes.schema import Model, Recipe
+from configurator.recipes.sections import Mamba
 
 GIB = 2**30
 
@@ -49,6 +50,8 @@ def job_of(recipe: Recipe, software: Software | None = None) -> Job:
     """Return the job of a recipe, under the software that we plan for unless another is given."""
     software = software or planned_software(recipe)
     model, training, cluster = recipe.model, recipe.training, recipe.cluster
+    if model.mamba and recipe.launch.engine == "megatron-lm":  # it has no flag for the chunk
+        model = replace(model, mamba=replace(model.mamba, chunk=Mamba.chunk))
     gpu, fp8 = cluster.gpu, training.precision == "fp8"
     # DeepSpeed adds up fp16 gradients as they are.
     halves_gradients = training.grad_precision != "fp32" or (

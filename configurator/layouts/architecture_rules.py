@@ -1,4 +1,4 @@
-"""The rules that latent attention, recurrent layers and multi-token prediction add."""
+"""The rules that latent attention, YaRN, recurrent layers and multi-token prediction add."""
 
 from typing import Any
 
@@ -36,6 +36,15 @@ def _mamba_context_splits(r: Recipe, x: Layouts) -> Any:
     return divides(ways, (op.output.heads for op in scans)) & np.all(groups, axis=0)
 
 
+def _yarn_table_splits(r: Recipe, x: Layouts) -> Any:
+    """Megatron splits a table of YaRN's original positions over cp as it builds the model."""
+    scaling = r.model.rope_scaling
+    runs_yarn = r.model.has_extensions or r.launch.has_megatron("0.19")
+    if not (scaling and scaling.kind == "yarn" and runs_yarn):
+        return True
+    return (x.cp == 1) | ((scaling.original_positions or r.model.max_positions) % (2 * x.cp) == 0)
+
+
 def _sums_over_tp(x: Layouts) -> Any:
     return (x.tp == 1) | (x.sequence_parallel == 1)
 
@@ -58,6 +67,12 @@ ARCHITECTURE_RULES = (
         ("cp",),
         lambda r, x: (x.cp == 1) | (r.model.indexer is None),
         "cp={cp} must be 1 with sparse attention, whose way of gathering keys is not modelled",
+    ),
+    Rule(
+        "yarn_context",
+        ("cp",),
+        _yarn_table_splits,
+        "twice cp={cp} must divide YaRN's original positions",
     ),
     Rule(
         "attention_gate",

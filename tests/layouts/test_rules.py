@@ -94,6 +94,7 @@ CASES = {
         {"tp": 2, "sequence_parallel": False},
     ),
     "indexer_context": (job("deepseek_v32", 2048), {"tp": 2}, {"cp": 2}),
+    "yarn_context": (job("deepseek_v2_lite", 6, seq=6144, gbs=12), {"cp": 2}, {"cp": 3}),
     "attention_gate": (job("qwen35_9b"), {"tp": 4}, {"tp": 8}),
     "mamba_groups": (HYBRID, {"tp": 4}, {"tp": 8}),
     "mamba_context": (HYBRID, {"tp": 4, "cp": 2}, {"tp": 4, "cp": 4}),

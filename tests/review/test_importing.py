@@ -3,7 +3,6 @@
 import os
 import random
 import shlex
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,6 @@ from configurator.launchers import launch_files, support_of
 from configurator.planning.check import judge, judge_script
 from configurator.recipes.catalog import PRESET_FAMILIES
 from configurator.recipes.schema import DataSource
-from configurator.recipes.sections import Mamba
 from configurator.review.passthrough import emitted_flags
 from tests.support.launch_scripts import GPT, PP, TP, imported, write_script
 from tests.support.real_megatron.client import ask_megatron, megatron_tree
@@ -115,8 +113,6 @@ def sampled_recipe(preset, chance):
     training = chance.choice([{}, {**real_data, "tokenizer": "tokens/$x"}])
     training |= chance.choice([{}, {"precision": "fp16"}, {"precision": "fp8"}])
     base = on_oldest_release(job(preset, chance.choice([4, 16, 24]), gbs=96, **training))
-    if mamba := base.model.mamba:  # Megatron-LM has no flag for the chunk
-        base = replace(base, model=replace(base.model, mamba=replace(mamba, chunk=Mamba.chunk)))
     layouts = legal_layouts(base, zero=[0, 1, 2, 3], mbs=[1, 2])
     if support_of(base).obstacles or not len(layouts):
         return None
