@@ -141,6 +141,11 @@ def unknown_key(key: str) -> InputError:
         return InputError("dp cannot be set: it is gpus / (tp x pp x cp). Pin those instead.")
     if key in ("nodes", "num_nodes", "cluster.nodes"):
         return InputError(f"{key} cannot be set: it is gpus / gpus_per_node. Set those instead.")
+    if key == "model.router":
+        return InputError(
+            "model.router cannot be set or removed whole. Set its fields, such as "
+            "model.router.scores=softmax."
+        )
     gpu_keys = [
         name.removeprefix("cluster.") for name in path_types() if name.startswith("cluster.gpu.")
     ]

@@ -7,14 +7,13 @@ from configurator.cli.arguments import Arguments, ConfigPlaces, Setting, parse_a
 from configurator.cli.job_settings import JobSettings
 from configurator.cli.output import OUTPUT_KEYS
 from configurator.engines import axes_for
-from configurator.engines.command import RECIPE_NAME, Support
+from configurator.engines.command import RECIPE_NAME, Support, support_notes
 from configurator.files.reading import escape_interpolations
 from configurator.files.request_file import StoredRequest
 from configurator.launchers.shell import quoted
 from configurator.layouts.columns import AXES
 from configurator.planning.ranking import Candidate
 from configurator.recipes.schema import Recipe
-from configurator.report.plan_data import support_notes
 from configurator.report.plan_text import describe_model
 from configurator.report.tables import figure
 

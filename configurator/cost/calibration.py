@@ -30,6 +30,9 @@ class StepRange(Checked):
 
 # For models with extensions, of which no run was fitted. docs/accuracy.md gives its origin.
 UNFITTED_RANGE = StepRange(0.7, 1.6)
+UNFITTED_NOTE = (
+    "No run of this architecture was fitted, so times are extrapolated, and their range is wider."
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -88,6 +88,15 @@ class Support(NamedTuple):
     warnings: tuple[str, ...]  # about settings that are passed on as given
 
 
+def substitution_lines(support: Support) -> list[str]:
+    return [f"Substitution: this engine trains with {change}." for change in support.substitutions]
+
+
+def support_notes(support: Support) -> list[str]:
+    obstacles = [f"Plan only: {reason}." for reason in support.obstacles]
+    return [*substitution_lines(support), *obstacles, *support.warnings]
+
+
 class Engine(NamedTuple):
     rules: tuple[Rule, ...]  # the layouts that it can run
     support: Callable[[Recipe], Support]

@@ -82,13 +82,24 @@ def best_stages(first: Sequence[Sums], second: Sequence[Sums]) -> Bounds:
     return _best_of(_evenly(len(first), len(first[0]) - 1), first, second)
 
 
+def _reach(sums: Sums, most: int, chunks: int) -> Bounds:
+    """Return how many units go into the first 0, 1, 2, ... chunks of at most that load."""
+    reach = [0]
+    for _ in range(chunks):
+        reach.append(bisect.bisect_right(sums, sums[reach[-1]] + most, reach[-1] + 1) - 1)
+    return reach
+
+
 def fastest_rounds(seconds: Sums, pp: int, vpp: int) -> Bounds:
     """Return an interleaved split. Round by round from the last, its slowest chunk is least."""
     whole, clipped = ([x] * (pp * vpp) for x in (seconds, _clipped(seconds, pp * vpp)))
     bounds = _evenly(pp * vpp, len(seconds) - 1)
-    slowest = _heaviest(whole, bounds) + 1
+    most, reach = _heaviest(whole, bounds), bounds
     for chunks in range(pp * vpp, 0, -pp):
-        if faster := _filled([_Limit(whole, slowest - 1)], chunks, bounds[chunks]):
+        if reach[chunks] >= bounds[chunks]:  # so these rounds can be faster than the later ones
+            faster = _filled([_Limit(whole, most)], chunks, bounds[chunks])
+            assert faster is not None
             bounds[: chunks + 1] = _best_of(faster, whole, clipped)
-            slowest = _heaviest(whole, bounds[: chunks + 1])
+            most = _heaviest(whole, bounds[: chunks + 1]) - 1
+            reach = _reach(seconds, most, chunks)
     return bounds

@@ -93,7 +93,7 @@ def lacking_in_flags(model: Model) -> list[str]:
         and not model.hybrid_pattern
         and kinds[-1].ffn == layers.DENSE,
         # It can share one, but only within a chunk, and our splits do not see to that.
-        "an indexer that layers share across a pipeline": model.indexer
+        "an indexer that layers share; engine=bridge has it, with model.mtp_layers=0": model.indexer
         and not all(kind.has_indexer for kind in kinds),
     }
     return present(lacking)

@@ -5,10 +5,14 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from configurator.cost.calibration import UNFITTED_NOTE
+from configurator.engines.command import support_notes
 from configurator.errors import InputError, NoPlanError, suggestion
 from configurator.fields import checked_as
+from configurator.launchers import refusals_of, support_of
 from configurator.layouts.columns import AXES
 from configurator.layouts.space import read_pins
+from configurator.megatron.releases import AUTO
 from configurator.planning.batches import BATCH_TOLERANCE, even_batch
 from configurator.planning.fixes import lateness, refusal
 from configurator.planning.ranking import DEFAULT_TOP, Plan, Top
@@ -34,17 +38,25 @@ IDLE_MFU = 0.1
 WORTH_SUGGESTING = 1.1  # the gain in throughput from which another batch is pointed out
 
 
-def plan(base: Recipe, *, top: int = DEFAULT_TOP, **axes: Any) -> Plan:
+def plan(base: Recipe, *, top: int = DEFAULT_TOP, megatron: str | None = None, **axes: Any) -> Plan:
     """Rank the layouts of a recipe; its own layout is ignored, and all else is kept.
 
-    Each axis (`tp`, `mbs`, `recompute`, ...) takes one value or a list. Raises `NoPlanError`,
+    Each axis (`tp`, `mbs`, `recompute`, ...) takes one value or a list. `megatron` is a release or
+    "auto"; without it the recipe's stays, unless that cannot build the model. Raises `NoPlanError`,
     with the nearest fixes, if nothing is legal or nothing fits.
     """
     for axis in axes:
         if axis not in AXES:
             raise InputError(f"{axis} is not an axis of the search. {suggestion(axis, AXES)}")
     top = checked_as("top", top, Top)
-    return answer(Request(base, base.cluster, pins=read_pins(axes), top=top))
+    if megatron is None and refusals_of(base):
+        megatron = AUTO  # if the release is not the cause, the same refusal follows
+    launch = {} if megatron is None else {"megatron": megatron}
+    found = answer(Request(base, base.cluster, launch=launch, pins=read_pins(axes), top=top))
+    if not base.model.has_extensions:
+        return found
+    caveats = support_notes(support_of(found.best.recipe))
+    return replace(found, notes=(*found.notes, UNFITTED_NOTE, *caveats))
 
 
 def answer(request: Request) -> Plan:

@@ -5,7 +5,7 @@ their step time, until that bound passes the slowest layout wanted. The result i
 them all.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -28,6 +28,7 @@ TIGHT_SHARE = 0.95  # of the card: above it, the memory model's error could deci
 BATCH_ROWS = 10_000  # layouts costed at once: enough for NumPy, and small enough for the cache
 BOUNDED_ROWS = 50 * BATCH_ROWS  # layouts whose splits are bounded at once
 PROMISING_ROWS = 1000  # for each pp, among which one is chosen to split the pipeline by
+MOST_STAGE_VALUES = 2**21  # in the largest array of one go
 HEAP_KEPT_BYTES = 30 * 2**20
 
 
@@ -211,8 +212,18 @@ class Search:
         return loads
 
     def _peak_bytes(self, table: Layouts) -> Column:
-        stages = self._stages.take(table.column, table.recompute_layers)
-        return np.asarray(memory(Shard(self.job, table), stages).total.max(axis=0))
+        return self._costed(table, lambda shard, stages: memory(shard, stages).total.max(axis=0))
+
+    def _costed(self, table: Layouts, cost: Callable[[Shard, Stages], Column]) -> Column:
+        """Return a figure for each row. Many kinds of layer on many stages take several goes."""
+        rows_at_once = MOST_STAGE_VALUES // self._stages.in_flight[..., 0].size + 1
+        parts = (
+            table.select(np.s_[n : n + rows_at_once]) for n in range(0, len(table), rows_at_once)
+        )
+        costs = [
+            cost(Shard(self.job, x), self._stages.take(x.column, x.recompute_layers)) for x in parts
+        ]
+        return np.concatenate(costs) if costs else np.zeros(0)
 
     def _fitting(self, coarse: Layouts) -> Layouts | None:
         table = self._weighed(coarse)
@@ -228,8 +239,7 @@ class Search:
 
     def _timed(self, table: Layouts) -> Layouts:
         """Each layout once, with the fastest of its splits that fits, or else the lightest."""
-        stages = self._stages.take(table.column, table.recompute_layers)
-        seconds = step_time(Shard(self.job, table), stages, self.constants).total
+        seconds = self._costed(table, lambda x, stages: step_time(x, stages, self.constants).total)
         excess_bytes = np.maximum(table.peak_bytes - self.job.memory_bytes, 0)
         best_first = np.lexsort((_rounded(seconds), excess_bytes))
         _, better_split = np.unique(table.origin[best_first], return_index=True)

@@ -28,14 +28,13 @@ def _kind_name(model: Model, kind: LayerKind) -> str:
 
 
 def layer_lines(model: Model) -> list[str]:
-    """Return a line on the kinds of layer, or none for a model whose layers are all plain."""
+    """Return a line on the kinds of layer, or none for a model without extensions."""
     counts = Counter(_kind_name(model, kind) for kind in layer_kinds(model))
     parts = [f"{count} x {name}" for name, count in counts.items()]
     if model.mtp_layers:
         size = short_count(mtp_parameters(model))
         parts.append(f"{model.mtp_layers} x multi-token prediction ({size} more parameters)")
-    is_plain = len(parts) == 1 and not model.latent_attention
-    return [] if is_plain or not model.has_extensions else [f"Layers: {', '.join(parts)}"]
+    return [f"Layers: {', '.join(parts)}"] if model.has_extensions else []
 
 
 def mtp_stage(recipe: Recipe) -> int | None:

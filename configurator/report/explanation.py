@@ -46,7 +46,10 @@ def compared(rival: Candidate, best: Candidate) -> str:
         memory += f", a tight {fill:.1%} of what there is"
     if not trades:
         return f"{verdict}: it {memory}."
-    return f"{verdict}: it {', and '.join(trades)}; it {memory}."
+    # Where layers differ, so does the work of the two stages that are compared.
+    has_pipeline = max(rival.layout.pp, best.layout.pp) > 1
+    who = "its slowest stage" if has_pipeline and best.recipe.model.has_extensions else "it"
+    return f"{verdict}: {who} {', and '.join(trades)}; it {memory}."
 
 
 def rival_sentences(explanation: Explanation, best: Candidate) -> list[str]:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from configurator.cost.calibration import UNFITTED_NOTE
 from configurator.engines import axes_for, command_of, engine_for
-from configurator.engines.command import JOB_FOLDER, Support, Under
+from configurator.engines.command import JOB_FOLDER, Support, Under, support_notes
 from configurator.engines.environment import environment
 from configurator.engines.megatron_saving import save_host_gib_of
 from configurator.fields import stored_fields
@@ -92,20 +93,8 @@ def hardware_notes(candidate: Candidate) -> list[str]:
     )
     notes = [] if is_measured(candidate) else [note]
     if recipe.model.has_extensions:
-        notes.append(
-            "No run of this architecture was fitted, so times are extrapolated, and their range "
-            "is wider."
-        )
+        notes.append(UNFITTED_NOTE)
     return notes
-
-
-def substitution_lines(support: Support) -> list[str]:
-    return [f"Substitution: this engine trains with {change}." for change in support.substitutions]
-
-
-def support_notes(support: Support) -> list[str]:
-    obstacles = [f"Plan only: {reason}." for reason in support.obstacles]
-    return [*substitution_lines(support), *obstacles, *support.warnings]
 
 
 def layout_data(recipe: Recipe) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from configurator import modify_cfg, plan
-from configurator.cost.calibration import shipped_calibration
+from configurator import InputError, modify_cfg, plan
+from configurator.cost.calibration import UNFITTED_NOTE, shipped_calibration
 from configurator.cost.estimate import estimate
 from configurator.cost.shard import Shard
 from configurator.cost.split_costs import SplitCosts
@@ -175,3 +175,17 @@ def test_the_plan_tells_of_the_layers_and_their_places(configure):
     out = configure("model=deepseek_tiny gpu=cpu gpus=4 pp=4 vpp=1 top=1 explain=true").out
     assert "Layers: 1 x latent attention + dense FFN, 3 x latent attention + experts, 1 x" in out
     assert "also has the prediction layers" in out and " + MTP" in out
+
+
+def test_the_python_api_finds_the_release_and_gives_the_caveats():
+    assert (
+        plan(recipe_for("nemotron3_super", 512), top=1, pp=1).best.recipe.launch.megatron
+        == "0.17.1"
+    )
+    base = recipe_for("gpt_oss_20b", 16)
+    kept, moved = plan(base, top=1), plan(base, top=1, megatron="auto")
+    assert [x.best.recipe.launch.megatron for x in (kept, moved)] == ["0.16.1", "0.19.2"]
+    assert any("plain RoPE" in note for note in kept.notes)
+    assert [note for note in moved.notes if "RoPE" in note or "wider" in note] == [UNFITTED_NOTE]
+    with pytest.raises(InputError, match=r"Megatron 0\.17 or later"):
+        plan(recipe_for("nemotron3_super", 512), megatron="0.16")

@@ -29,7 +29,8 @@ from configurator.cli.output import output_of
 from configurator.cli.request_check import compare_with_request
 from configurator.cost.calibration import Calibration
 from configurator.engines import release_refusals
-from configurator.engines.command import RECIPE_NAME, SCRIPT_NAME
+from configurator.engines.command import RECIPE_NAME, SCRIPT_NAME, support_notes
+from configurator.engines.megatron_models import model_refusals
 from configurator.errors import ConfiguratorError, InputError, NoPlanError, shown
 from configurator.files.manifest import REQUEST_NAME
 from configurator.files.reading import path_exists, user_path
@@ -41,7 +42,7 @@ from configurator.planning.as_launched import init_refusals, start_warnings
 from configurator.planning.check import judge
 from configurator.recipes.kernels import kernel_warnings
 from configurator.recipes.schema import Recipe, release_named
-from configurator.report.plan_data import estimate_data, support_notes
+from configurator.report.plan_data import estimate_data
 from configurator.report.tables import figure
 
 _EXIT_CODES = {"ok": 0, "failed": 1, "unreadable": 2}
@@ -178,7 +179,8 @@ def _check_recipe(
         result |= {"name": candidate.name, **estimate_data(candidate), "notes": notes}
     if not problems:
         return result, None
-    if candidate and problems == init_refusals(recipe):  # no layout helps
+    # No layout helps with these.
+    if (candidate and problems == init_refusals(recipe)) or problems == model_refusals(recipe):
         return result, _listed(file, problems)
     return result, "\n  ".join([_complaint(result, file), *kernel_warnings(recipe)])
 

@@ -15,7 +15,7 @@ from configurator.cli.made_by import command_line, export_command, header, recip
 from configurator.cli.remember import carried_request
 from configurator.cost.calibration import Calibration, shipped_calibration
 from configurator.engines import command_of
-from configurator.engines.command import RECIPE_NAME
+from configurator.engines.command import RECIPE_NAME, support_notes
 from configurator.errors import InputError, NoPlanError
 from configurator.files.manifest import REQUEST_NAME
 from configurator.files.reading import user_path
@@ -28,7 +28,6 @@ from configurator.planning.check import Verdict, judge
 from configurator.planning.ranking import Candidate
 from configurator.planning.request import with_launch
 from configurator.recipes.schema import Recipe
-from configurator.report.plan_data import support_notes
 
 
 def run(arguments: Arguments) -> int:

@@ -12,6 +12,7 @@ from configurator.cli.keys import TRAIN_OPTIONS
 from configurator.cli.values import read_training
 from configurator.cost.calibration import shipped_calibration
 from configurator.engines import command_of, engine_for
+from configurator.engines.command import substitution_lines
 from configurator.errors import InputError, NoPlanError
 from configurator.fields import checked_as, patched
 from configurator.files.checkpoint_folders import Checkpoint
@@ -24,7 +25,6 @@ from configurator.planning.ranking import Candidate
 from configurator.recipes import machine as this_machine
 from configurator.recipes.limits import Steps
 from configurator.recipes.schema import Recipe
-from configurator.report.plan_data import substitution_lines
 from configurator.sizing.overrides import with_overrides
 from configurator.train import machine, rank, supervisor
 from configurator.train.data_files import check_data

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from configurator.cli.job_settings import JobSettings
 from configurator.cli.verbs.tune_settings import TuneSettings
+from configurator.engines.command import support_notes
 from configurator.errors import InputError, NoPlanError, shown
 from configurator.launchers import launcher_warnings, support_of
 from configurator.planning.as_launched import start_warnings
 from configurator.recipes.schema import Recipe
-from configurator.report.plan_data import support_notes
 from configurator.secrets import secret_refusals
 from configurator.train import machine
 from configurator.train.data_files import check_data
