@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import importlib
 import sys
 import textwrap
@@ -37,6 +38,8 @@ _VERBS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     prepare_streams()
+    if argv is None:  # the process is ours, and what it has imported need never be collected
+        gc.freeze()
     try:
         words = sys.argv[1:] if argv is None else argv
         completes = words and words[0] in completion.COMPLETION_FLAGS

@@ -112,6 +112,12 @@ class Request:
     def search(self, recipe: Recipe) -> Search:
         return Search(recipe, self.pins, self.calibration.constants)
 
+    def has_layout(self, recipe: Recipe) -> bool:
+        """Return whether any layout is legal. Most jobs have a plain one, which is quick to see."""
+        plain = replace(self, pins={"cp": (1,), "etp": (1,), "mbs": (1,), **self.pins})
+        is_quick = not recipe.launch.extra_args  # whose own pins those would hide
+        return (is_quick and plain.search(recipe).any_legal()) or self.search(recipe).any_legal()
+
     def with_training(self, **changes: Any) -> "Request":
         ratio = None if "tokens" in changes else self.tokens_per_parameter
         return replace(self, training={**self.training, **changes}, tokens_per_parameter=ratio)
@@ -243,7 +249,7 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
     if not request.batch_is_fixed:
         batches = _batches(request, training, by_law=by_law)
         options = (recipe_with(replace(training, gbs=n)) for n in batches)
-        recipe = next((option for option in options if request.search(option).any_legal()), recipe)
+        recipe = next((option for option in options if request.has_layout(option)), recipe)
     notes += _law_notes(request, recipe)
     if recipe.training.gbs != training.gbs and not by_law:
         notes.append(

@@ -22,13 +22,14 @@ from configurator.layouts.columns import ALL_LAYERS, FULL, NONE, Column, Layouts
 from configurator.layouts.space import Pins, Space
 from configurator.layouts.splits import Split
 from configurator.planning.as_launched import launched_job, search_terms
-from configurator.recipes.schema import MAX_LAYERS, Recipe
+from configurator.recipes.schema import MAX_LAYERS, RECOMPUTE_MODES, Recipe
 
 TIGHT_SHARE = 0.95  # of the card: above it, the memory model's error could decide the fit
 BATCH_ROWS = 10_000  # layouts costed at once: enough for NumPy, and small enough for the cache
-BOUNDED_ROWS = 50 * BATCH_ROWS  # layouts whose splits are bounded at once
+BOUNDED_ROWS = 25 * BATCH_ROWS  # layouts whose splits are bounded at once
 PROMISING_ROWS = 1000  # for each pp, among which one is chosen to split the pipeline by
 MOST_STAGE_VALUES = 2**21  # in the largest array of one go
+_MOST_SPLITS = 3  # that a layout is costed with, as a rule
 HEAP_KEPT_BYTES = 30 * 2**20
 
 
@@ -102,7 +103,8 @@ class Search:
             each = [costs.floor_seconds(self.splits[n], table.origin[rows]) for n in numbers]
             table.floor[rows] = np.min(each, axis=0) * (1 - 1e-9)
         in_order = np.argsort(table.floor, kind="stable")[: np.isfinite(table.floor).sum()]
-        size = BATCH_ROWS // (len(self.space.values["zero"]) * len(self.space.values["recompute"]))
+        refinements = _MOST_SPLITS * len(self.space.values["zero"]) * len(RECOMPUTE_MODES)
+        size = BATCH_ROWS // refinements + 1
         return [table.select(rows) for rows in _slices(in_order, size)]
 
     def could_reach(self, step_seconds: float) -> bool:
