@@ -34,7 +34,7 @@ HEAP_KEPT_BYTES = 30 * 2**20
 
 
 class Search:
-    """Its tables have three more columns: `split`, `peak_bytes` and, if they fit, `seconds`."""
+    """The tables that it returns also have `split`, `peak_bytes` and, if timed, `seconds`."""
 
     def __init__(self, recipe: Recipe, pins: Pins, values: Values) -> None:
         # Freeing one large block makes glibc keep as much for reuse (see M_MMAP_THRESHOLD in

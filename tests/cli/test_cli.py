@@ -46,7 +46,7 @@ def test_json_has_the_documented_keys_and_names_real_files(configure):
     document = configure("model=gpt3 size=7 gpus=64 top=3 format=json").json
     model = "name family parameters active_parameters layers hidden heads kv_heads head_dim ffn"
     axes = "tp pp vpp cp ep etp dp mbs zero recompute recompute_layers sequence_parallel"
-    assert set(document["model"]) == {*model.split(), "vocab"}
+    assert set(document["model"]) == {*model.split(), "vocab", "mtp_parameters"}
     assert set(document["training"]) == {"seq", "gbs", "lr", "tokens", "precision"}
     assert document["considered"] >= len(document["candidates"]) == 3
     for candidate in document["candidates"]:
@@ -86,18 +86,24 @@ def test_spellings_of_an_axis(configure, typed, pinned):
 
 def test_every_dotted_path_can_be_set(configure):
     """Another model, given field by field, replaces every value of the one that was named."""
-    other = "model=mixtral_8x7b gpu=b200 gpus=16 data=web extra_args=--x env.A=b checkpoints=c"
-    scaling = "model.rope_scaling.kind=linear model.rope_scaling.factor=2"
-    wanted = yaml.safe_load(configure(f"{other} {scaling} --cfg job").out)
-    config, words = OmegaConf.create(wanted), []
+    other = "gpu=b200 gpus=16 data=web extra_args=--x env.A=b checkpoints=c"
+    scaled = "mixtral_8x7b model.rope_scaling.kind=linear model.rope_scaling.factor=2"
     spelled = {"training.data": "web", "launch.extra_args": "--x", "launch.env": "{A:b}"}
-    for path in path_types():
-        if "." in path and path != "model.rope_scaling":
+    paths, were_set = {path for path in path_types() if "." in path}, set()
+    # Between them they have every section.
+    for model in (scaled, "glm5", "nemotron3_super", "qwen35_9b", "ministral3_3b"):
+        wanted = yaml.safe_load(configure(f"model={model} {other} --cfg job").out)
+        config, words = OmegaConf.create(wanted), []
+        for path in sorted(paths):
             value = spelled.get(path, OmegaConf.select(config, path))
-            words.append(f"{path}={'null' if value is None else value}")
-    code, out, err = configure("model=bert_110m --cfg job", *words)
-    assert code == 0, err
-    assert all(yaml.safe_load(out)[section] == wanted[section] for section in SECTIONS)
+            has_section = OmegaConf.select(config, path.rpartition(".")[0]) is not None
+            if has_section and not OmegaConf.is_dict(value):
+                words.append(f"{path}={'null' if value is None else value}")
+                were_set.add(path)
+        code, out, err = configure("model=bert_110m --cfg job", *words)
+        assert code == 0, err
+        assert all(yaml.safe_load(out)[section] == wanted[section] for section in SECTIONS)
+    assert were_set == paths
 
 
 @pytest.mark.slow
