@@ -29,6 +29,7 @@ from configurator import ConfiguratorError, modify_cfg, plan
 from configurator.cost.calibration import shipped_calibration
 from configurator.cost.estimate import estimate
 from configurator.engines import engine_for
+from configurator.megatron.architecture_support import first_releases
 from configurator.recipes import Layout, Recipe
 from configurator.recipes.catalog import PRESET_FAMILIES
 from configurator.recipes.hardware import cluster_of
@@ -66,6 +67,8 @@ def _command(recipe: Recipe, engine_name: str) -> dict[str, Any]:
 
 def _transformer_config(recipe: Recipe) -> dict[str, str]:
     if recipe.training.precision == "fp8":  # our trainer has none
+        return {}
+    if first_releases(recipe.model):  # the installed release may lack its fields
         return {}
     # Its checks would ask for Transformer Engine's kernels.
     with mock.patch.object(TransformerConfig, "__post_init__"):
