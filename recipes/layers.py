@@ -86,3 +86,13 @@ def ffn_fields(has_experts: Sequence[bool]) -> dict[str, Any]:
     if "D" not in letters.lstrip("D"):
         return {"dense_layers": letters.count("D")}
     return {"ffn_pattern": shortest_pattern(letters)}
+
+
+def rope_pattern(has_rope: Sequence[bool]) -> str | None:
+    """Return the pattern that gives RoPE to these layers, or None if that is all of them."""
+    return None if all(has_rope) else shortest_pattern("".join("R" if x else "N" for x in has_rope))
+
+
+def indexer_letters(first: int, period: int, layers: int) -> str:
+    """Return a letter a layer: the `first` so many have an indexer, and then one in each period."""
+    return "".join("S" if max(n - first, 0) % period else "F" for n in range(1, layers + 1))

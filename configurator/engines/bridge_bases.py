@@ -11,7 +11,7 @@ from configurator.engines.bridge_recipes import VANILLA_RECIPE, recipe_name
 from configurator.layouts.rule import Rule
 from configurator.megatron.layer_patterns import expert_frequency
 from configurator.recipes.kernels import kernels_of
-from configurator.recipes.layers import WINDOW, layer_kinds
+from configurator.recipes.layers import WINDOW, indexer_letters, layer_kinds
 from configurator.recipes.schema import Model, Recipe
 
 Conditions = Mapping[str, object]  # what holds, by its description
@@ -123,7 +123,7 @@ def _index_sharing(model: Model) -> tuple[int, int] | None:
         return 1, 1
     first = has_indexer.index(False)
     every = [*has_indexer[first:], True].index(True) + 1
-    periodic = [max(number - first, 0) % every == 0 for number in range(1, model.layers + 1)]
+    periodic = [letter == "F" for letter in indexer_letters(first, every, model.layers)]
     return (first, every) if has_indexer == periodic else None
 
 

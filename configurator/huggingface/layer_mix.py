@@ -6,7 +6,13 @@ from typing import Any, TypeVar
 from configurator.errors import InputError, shown
 from configurator.fields import checked_as
 from configurator.huggingface.keys import Config
-from configurator.recipes.layers import attention_fields, ffn_fields, shortest_pattern
+from configurator.recipes.layers import (
+    attention_fields,
+    ffn_fields,
+    indexer_letters,
+    rope_pattern,
+    shortest_pattern,
+)
 from configurator.recipes.model import HybridPattern
 
 T = TypeVar("T")
@@ -33,8 +39,8 @@ def with_layer_mix(keys: Config, fields: Config) -> dict[str, Any]:
     placed = _with_experts(keys, _with_mixers(keys, fields))
     if "indexer" in fields:
         placed["indexer"] = {**fields["indexer"], "pattern": _indexer_pattern(keys, fields)}
-    if not all(has_rope := _has_rope(keys, fields["layers"])):
-        placed["rope_pattern"] = shortest_pattern("".join("R" if x else "N" for x in has_rope))
+    if pattern := rope_pattern(_has_rope(keys, fields["layers"])):
+        placed["rope_pattern"] = pattern
     return placed
 
 
@@ -136,12 +142,9 @@ def _indexer_pattern(keys: Config, fields: Config) -> str | None:
             raise InputError(f"index_topk_pattern needs a letter for each of the {layers} layers.")
     elif letters := _listed(keys, "index_topk_pattern", _INDEXER_LETTERS, layers):
         pattern = "".join(letters)
-    else:  # the first so many layers have an indexer, and then one in every period
-        first, period = (
-            keys.get("index_skip_topk_offset", 0),
-            max(keys.get("index_topk_freq", 1), 1),
-        )
-        pattern = "".join("S" if max(n - first, 0) % period else "F" for n in range(1, layers + 1))
+    else:
+        period = max(keys.get("index_topk_freq", 1), 1)
+        pattern = indexer_letters(keys.get("index_skip_topk_offset", 0), period, layers)
     return shortest_pattern(pattern) if pattern.strip("F") else None
 
 

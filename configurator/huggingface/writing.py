@@ -4,14 +4,13 @@ Each model type is given as much of the model as it has keys for. Our own reader
 file describes, and the type that comes nearest is kept.
 """
 
-import dataclasses
 import functools
 import json
 import math
 from typing import Any, NamedTuple
 
 from configurator.errors import InputError, shown
-from configurator.fields import field_types, stored_fields, value_at
+from configurator.fields import field_types, rare_fields, stored_fields, value_at
 from configurator.huggingface.keys import PLAIN_FIELDS, SPELLINGS
 from configurator.huggingface.model_types import MODEL_TYPES
 from configurator.huggingface.reading import model_of
@@ -114,8 +113,7 @@ def model_support(model: Model) -> ModelSupport:
 
 def unwritten_features(model: Model) -> str:
     """Name the rarely set fields that are in use. None of the types written here has them."""
-    rare = (field for field in dataclasses.fields(Model) if "rarely_set" in field.metadata)
-    return ", ".join(f"model.{x.name}" for x in rare if getattr(model, x.name) != x.default)
+    return ", ".join(f"model.{name}" for name in rare_fields(model))
 
 
 @functools.lru_cache(maxsize=16)  # every candidate of a plan asks

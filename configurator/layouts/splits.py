@@ -24,6 +24,11 @@ class Split(NamedTuple):
         return self._asdict() | ({} if len(self.chunk_layers) > 1 else {"chunk_layers": None})
 
 
+def in_order(chunks: ChunkLayers) -> list[int]:
+    """Return the chunks in the order in which a micro-batch meets them."""
+    return list(itertools.chain.from_iterable(zip(*chunks, strict=True)))
+
+
 def is_even(chunks: ChunkLayers) -> bool:
     return len({layers for rank in chunks for layers in rank}) == 1
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from configurator.errors import InputError, shown
-from configurator.layouts.splits import ChunkLayers
+from configurator.layouts.splits import ChunkLayers, in_order
 from configurator.recipes import layers
 from configurator.recipes.schema import MAX_LAYERS, Model
 
@@ -96,20 +96,14 @@ def no_rope_frequency(model: Model) -> Frequency | None:
 def no_rope_fields(frequency: Frequency, depth: int) -> dict[str, Any]:
     marks = _marks(frequency, depth)
     has_rope = marks if isinstance(frequency, int) else [not mark for mark in marks]
-    letters = "".join("R" if rope else "N" for rope in has_rope)
-    return {"rope_pattern": layers.shortest_pattern(letters) if "N" in letters else None}
-
-
-def _in_order(chunk_layers: ChunkLayers) -> list[int]:
-    """Return the chunks in the order in which a micro-batch meets them."""
-    return list(itertools.chain.from_iterable(zip(*chunk_layers, strict=True)))
+    return {"rope_pattern": layers.rope_pattern(has_rope)}
 
 
 def layout_string(
     chunk_layers: ChunkLayers, mtp_layers: int = 0, mtp_before_loss: bool = False
 ) -> str:
     """Return `pipeline_model_parallel_layout`, such as `Et*7|t*8|t*8|t*6mL`."""
-    chunks = [f"t*{count}" if count > 1 else "t" * count for count in _in_order(chunk_layers)]
+    chunks = [f"t*{count}" if count > 1 else "t" * count for count in in_order(chunk_layers)]
     chunks[-2 if mtp_before_loss else -1] += "m" * mtp_layers
     return "E" + "|".join(chunks) + "L"
 
@@ -143,9 +137,13 @@ def hybrid_string(model: Model, chunk_layers: ChunkLayers) -> str | None:
     """Return `hybrid_layer_pattern`: `|` ends a chunk, and `/` starts a prediction layer."""
     if not model.hybrid_pattern:
         return None
-    letters = iter(layers.repeated(model.hybrid_pattern, model.layers))
-    chunks = ("".join(itertools.islice(letters, count)) for count in _in_order(chunk_layers))
-    return "|".join(chunks) + f"/{model.mtp_pattern}" * model.mtp_layers
+    letters = layers.repeated(model.hybrid_pattern, model.layers)
+    return with_chunk_marks(letters, chunk_layers) + f"/{model.mtp_pattern}" * model.mtp_layers
+
+
+def with_chunk_marks(letters: str, chunk_layers: ChunkLayers) -> str:
+    rest = iter(letters)
+    return "|".join("".join(itertools.islice(rest, count)) for count in in_order(chunk_layers))
 
 
 class HybridString(NamedTuple):

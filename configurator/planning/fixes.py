@@ -253,8 +253,7 @@ def _later_releases(request: Request, recipe: Recipe) -> Iterator[Option]:
     """Yield the later releases of Megatron, which allow recurrent layers more layouts."""
     if recipe.model.has_extensions:
         for release in map(series, releases_from(recipe.launch.megatron)[1:]):
-            launch = {**request.launch, "megatron": release}
-            yield f"megatron={release}", replace(request, launch=launch)
+            yield f"megatron={release}", request.with_release(release)
 
 
 def _smaller_sizes(request: Request) -> Iterator[Option]:

@@ -29,12 +29,14 @@ def _kind_name(model: Model, kind: LayerKind) -> str:
 
 def layer_lines(model: Model) -> list[str]:
     """Return a line on the kinds of layer, or none for a model without extensions."""
+    if not model.has_extensions:
+        return []
     counts = Counter(_kind_name(model, kind) for kind in layer_kinds(model))
     parts = [f"{count} x {name}" for name, count in counts.items()]
     if model.mtp_layers:
         size = short_count(mtp_parameters(model))
         parts.append(f"{model.mtp_layers} x multi-token prediction ({size} more parameters)")
-    return [f"Layers: {', '.join(parts)}"] if model.has_extensions else []
+    return [f"Layers: {', '.join(parts)}"]
 
 
 def mtp_stage(recipe: Recipe) -> int | None:

@@ -6,6 +6,7 @@ first step.
 
 import itertools
 
+from configurator.layouts.splits import in_order
 from configurator.megatron.releases import at_least
 from configurator.recipes.layers import DENSE, EXPERTS, GATED_DELTA, layer_kinds, mtp_kinds
 from configurator.recipes.schema import Recipe
@@ -71,7 +72,7 @@ def _check_indexer(flags: Flags, recipe: Recipe) -> None:
     if at_least(flags.release, "0.19"):
         flags.require(not recipe.model.ffn_bias, f"{VARIANT} dsa needs --disable-bias-linear")
     kinds, chunks = layer_kinds(recipe.model), recipe.layout.chunk_layers or ()
-    starts = itertools.accumulate(itertools.chain(*zip(*chunks, strict=True)))
+    starts = itertools.accumulate(in_order(chunks))
     if sharing := [n + 1 for n in starts if n < len(kinds) and not kinds[n].has_indexer]:
         text = f"with --dsa-indexer-topk-freq, a stage cannot start at layer {sharing[0]}"
         flags.problems.append(Problem(f"{text}, which has no indexer", is_of_layout=True))

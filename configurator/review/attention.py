@@ -11,7 +11,7 @@ from configurator.megatron.architecture_settings import (
 )
 from configurator.megatron.releases import at_least
 from configurator.megatron.settings import MODEL, SETTINGS
-from configurator.recipes.layers import shortest_pattern
+from configurator.recipes.layers import indexer_letters, shortest_pattern
 from configurator.recipes.limits import MAX_LAYERS
 from configurator.recipes.sections import GatedDelta, Indexer
 from configurator.review.flags import Flags
@@ -111,9 +111,9 @@ def _indexer(flags: Flags, layers: int) -> dict[str, Any]:
             "--dsa-indexer-topk"
         )
     period = flags.count("--dsa-indexer-topk-freq") or 1
-    first = max(flags.count("--dsa-indexer-skip-topk-offset", low=0) or 0, 1) - 1
-    shares = [max(n - first, 0) % period > 0 for n in range(min(layers, MAX_LAYERS))]
-    pattern = shortest_pattern("".join("S" if x else "F" for x in shares)) if any(shares) else None
+    first = max(flags.count("--dsa-indexer-skip-topk-offset", low=0) or 0, 1)
+    letters = indexer_letters(first, period, min(layers, MAX_LAYERS))
+    pattern = shortest_pattern(letters) if "S" in letters else None
     return {"indexer": {**section, "pattern": pattern}}
 
 

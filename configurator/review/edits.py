@@ -1,6 +1,5 @@
 """A change of layout as a change of a script's own flags."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ from configurator.engines.environment import CONNECTIONS
 from configurator.errors import InputError
 from configurator.layouts.splits import ChunkLayers, even_split, is_even
 from configurator.megatron.flags import spelled
-from configurator.megatron.layer_patterns import layout_string
+from configurator.megatron.layer_patterns import layout_string, with_chunk_marks
 from configurator.megatron.pairs import recompute_config, zero_config
 from configurator.megatron.releases import OLDEST
 from configurator.megatron.setting import Config
@@ -75,8 +74,7 @@ def _hybrid_pipeline(
     if chunks is None and vpp > 1:
         raise InputError(f"pp={pp} x vpp={vpp} must divide the {len(letters)} layers of {flag}.")
     if chunks and (len(chunks[0]) > 1 or not is_even(chunks)):
-        ends = list(itertools.accumulate(itertools.chain(*zip(*chunks, strict=True)), initial=0))
-        letters = "|".join(letters[start:end] for start, end in itertools.pairwise(ends))
+        letters = with_chunk_marks(letters, chunks)
     return {**dict.fromkeys(SPLIT_FLAGS), flag: (letters + slash + predictions,)}
 
 
