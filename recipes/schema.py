@@ -1,7 +1,7 @@
 """What a recipe holds. docs/recipes.md describes every field."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from configurator.errors import shown
@@ -16,119 +16,30 @@ from configurator.recipes.limits import MAX_GPUS as MAX_GPUS
 from configurator.recipes.limits import MAX_GPUS_PER_NODE as MAX_GPUS_PER_NODE
 from configurator.recipes.limits import MAX_LAYERS as MAX_LAYERS
 from configurator.recipes.limits import (
-    Batch,
     Degree,
-    Length,
     Name,
     Positive,
-    Probability,
     Rate,
-    Share,
-    Small,
-    Steps,
-    StepsOrZero,
 )
 from configurator.recipes.model import Model as Model
 from configurator.recipes.sections import RopeScaling as RopeScaling
+from configurator.recipes.training import QUANTIZED_PRECISIONS as QUANTIZED_PRECISIONS
+from configurator.recipes.training import Checkpoints as Checkpoints
+from configurator.recipes.training import DataSource as DataSource
+from configurator.recipes.training import Optimizer as Optimizer
+from configurator.recipes.training import Schedule as Schedule
+from configurator.recipes.training import Training as Training
+from configurator.recipes.training import Validation as Validation
 from configurator.secrets import is_secret_variable
 
 # The latest of each series that we test against. It stands for its whole series.
 MEGATRON_RELEASES = ("0.16.1", "0.17.1", "0.18.2", "0.19.2", "0.20.1", "0.21.0")
 BRIDGE_MEGATRON = "0.20.1"  # the oldest that Megatron-Bridge brings with it
 
-QUANTIZED_PRECISIONS = ("fp8", "fp4")  # of the layers' GEMMs; all else stays in bf16
 FP8_RECIPES = ("delayed", "tensorwise", "blockwise", "mxfp8")
 ENGINES = ("megatron-core", "megatron-lm", "bridge", "deepspeed", "lightning")
 LAUNCHERS = ("torchrun", "slurm", "sagemaker", "kubeflow")
 GENERATIONS = ("volta", "ampere", "ada", "hopper", "blackwell", "blackwell-ultra", "other", "cpu")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Optimizer(Checked):
-    name: Annotated[str, OneOf("adamw")] = "adamw"
-    beta1: Probability = 0.9
-    beta2: Annotated[float, Range(0, 0.999999)] = 0.95
-    eps: Small = 1e-8
-    weight_decay: Annotated[float, Range(0, 100)] = 0.1
-    clip_grad: Annotated[float, Range(0, 10**9)] = 1.0  # 0: no clipping
-
-
-@dataclass(frozen=True, kw_only=True)
-class Schedule(Checked):
-    """A linear warm-up from zero, then a decay that ends with the last token."""
-
-    warmup_steps: StepsOrZero = 2000
-    decay: Annotated[str, OneOf("cosine", "linear", "constant", "inverse-square-root")] = "cosine"
-    min_lr_fraction: Share = 0.1
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataSource(Checked):
-    path: str
-    weight: Positive = 1.0
-
-    def _check_together(self) -> None:
-        if not self.path:
-            raise FieldError("path is empty.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Validation(Checked):
-    share: Annotated[float, Range(0, 0.5)] = 0.01  # of the data; 0: no validation
-    every_steps: Steps = 1000
-    batches: Steps = 10
-
-
-@dataclass(frozen=True, kw_only=True)
-class Checkpoints(Checked):
-    folder: str | None = None  # None: beside the launch script
-    every_steps: Steps = 1000
-    save: bool = rarely_set(True)  # false for a run that is only timed
-
-
-@dataclass(frozen=True, kw_only=True)
-class Training(Checked):
-    mode: Annotated[str, OneOf("pretrain", "finetune")] = "pretrain"  # whose defaults apply
-    init: str | None = None  # weights to start from: our checkpoint, or Hugging Face's
-    seq: Length
-    decoder_seq: Length | None = None
-    gbs: Batch
-    lr: Annotated[float, Range(1e-12, 10)]
-    tokens: Annotated[int, Range(1, 10**16)]
-    precision: Annotated[str, OneOf("bf16", "fp16", "fp32", *QUANTIZED_PRECISIONS)] = "bf16"
-    grad_precision: Annotated[str, OneOf("fp32", "bf16")] = "fp32"
-    # Of Adam's moments. bf16 takes Megatron's precision-aware optimizer.
-    optimizer_state_precision: Annotated[str, OneOf("fp32", "bf16")] = rarely_set("fp32")
-    seed: Annotated[int, Range(1, 2**31 - 1)] = 1234  # Megatron refuses 0
-    optimizer: Optimizer = field(default_factory=Optimizer)
-    schedule: Schedule = field(default_factory=Schedule)
-    expert_balance_loss: Share = 0.01
-    selection_bias_rate: Share = rarely_set(0.001)  # what a step adds to an idle expert's bias
-    mtp_loss: Share = rarely_set(0.1)  # the weight of the prediction layers' mean loss
-    mask_probability: Annotated[float, Range(0.01, 0.99)] = 0.15
-    tokenizer: str | None = None
-    data: tuple[DataSource, ...] = ()  # empty: synthetic
-    data_cache: str | None = None  # a folder for its indexes; None: the engine's usual place
-    validation: Validation = field(default_factory=Validation)
-    checkpoints: Checkpoints = field(default_factory=Checkpoints)
-
-    def _check_together(self) -> None:
-        for key in ("grad_precision", "optimizer_state_precision"):
-            if getattr(self, key) == "bf16" and self.precision in ("fp16", "fp32"):
-                raise FieldError(f"{key}=bf16 needs precision=bf16 or fp8, not {self.precision}.")
-
-    @property
-    def is_quantized(self) -> bool:
-        return self.precision in QUANTIZED_PRECISIONS
-
-    @property
-    def steps(self) -> int:
-        return -(-self.tokens // (self.gbs * self.seq))
-
-    def with_room_for_warmup(self) -> "Training":
-        """These settings, with the warm-up cut to a tenth of a run that is too short for it."""
-        warmup_steps = min(self.schedule.warmup_steps, self.steps // 10)
-        return replace(self, schedule=replace(self.schedule, warmup_steps=warmup_steps))
 
 
 @dataclass(frozen=True, kw_only=True)

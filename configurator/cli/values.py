@@ -82,4 +82,21 @@ def read_training(config: dict[str, Any]) -> dict[str, Any]:
         training["tokens"] = read_count("tokens", training["tokens"])
     if "data" in training:
         training["data"] = read_data(training["data"])
+    if "batch_schedule" in training:
+        training |= _read_batch_schedule(training["batch_schedule"], training.get("gbs"))
     return training
+
+
+def _read_batch_schedule(value: Any, gbs: Any) -> dict[str, Any]:
+    """Return the schedule and its last batch. A typed `gbs` is the batch before its first entry."""
+    if value in ("null", None, []):
+        return {"batch_schedule": []}
+    if not isinstance(value, list) or not all(isinstance(x, list) and len(x) == 2 for x in value):
+        raise InputError(
+            f"batch_schedule={shown(value)} must be a list of [tokens,gbs], such as "
+            "[[0,256],[10B,512]]."
+        )
+    schedule = [[0 if x == 0 else read_count("batch_schedule", x), batch] for x, batch in value]
+    if schedule[0][0] and gbs is not None:
+        schedule, gbs = [[0, gbs], *schedule], None
+    return {"batch_schedule": schedule, "gbs": schedule[-1][1] if gbs is None else gbs}

@@ -75,9 +75,9 @@ class Request:
 
     @property
     def starts_finetuning(self) -> bool:
-        """Whether fine-tuning defaults apply. A stored fine-tuning recipe has its own."""
-        stored = isinstance(self.base, Recipe) and self.base.training.mode == "finetune"
-        return self.training.get("mode") == "finetune" and not stored
+        """Whether a fine-tuning mode's defaults apply. A stored recipe of that mode has its own."""
+        stored = self.base.training.mode if isinstance(self.base, Recipe) else None
+        return self.training.get("mode") in finetuning.MODES and self.training["mode"] != stored
 
     @property
     def keeps_stored_training(self) -> bool:
@@ -116,6 +116,8 @@ class Request:
     @property
     def engine(self) -> str:
         usual = self.base.launch.engine if isinstance(self.base, Recipe) else Launch.engine
+        if self.training.get("mode") == "lora":
+            return str(self.launch.get("engine", "bridge"))
         return str(self.launch.get("engine", "megatron-lm" if self.implies_megatron_lm else usual))
 
     @property
@@ -267,9 +269,9 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
     if not stored:
         defaults = replace(defaults, precision=request.cluster.gpu.usual_precision)
     if request.starts_finetuning:
-        defaults = finetuning.defaults(defaults, request.weights)
+        defaults = finetuning.defaults(defaults, request.weights, request.training["mode"])
     training = patched(defaults, request.training, "training")
-    if training.mode == "finetune" and not training.init:
+    if training.mode != "pretrain" and not training.init:
         notes.append("No init is given, so the weights start at random. Set init= to fine-tune.")
     batch_is_customary = not (request.batch_is_fixed or request.starts_finetuning or by_law)
     if batch_is_customary and training.seq != defaults.seq:
@@ -360,6 +362,8 @@ def _with_kernels(request: Request, recipe: Recipe) -> Recipe:
 
 def _open_engine(request: Request, recipe: Recipe) -> tuple[str, str | None]:
     """Return the engine of a request that names none, and why, unless it is the default."""
+    if recipe.training.mode == "lora":
+        return "bridge", "Only Megatron-Bridge has LoRA"
     engine, setting = engine_of_model(recipe), request.implies_megatron_lm
     if engine == "bridge":
         return engine, "Only Megatron-Bridge has this model"
