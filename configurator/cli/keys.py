@@ -27,6 +27,7 @@ TUNE_OPTIONS = {
 VERB_OPTIONS = {
     "train": [*TRAIN_OPTIONS],
     "tune": [*TUNE_OPTIONS, "steps"],
+    "convert": ["checkpoint"],
     "update": ["keep"],
     "predict": ["logs"],
     "calibrate": ["logs"],
@@ -49,6 +50,7 @@ OPTIONS: dict[str, Any] = {
     "price": Any,
     "objective": str,
     "keep": Any,
+    "checkpoint": str,
     **TRAIN_OPTIONS,
     **TUNE_OPTIONS,
 }

@@ -32,6 +32,7 @@ _VERBS = {
     "predict": ("runs", "predict"),
     "calibrate": ("runs", "calibrate"),
     "train": ("train", "run"),
+    "convert": ("convert", "run"),
     "tune": ("tune", "run"),
 }
 
