@@ -199,7 +199,7 @@ def command(recipe: Recipe) -> Command:
         folders={} if launch.entrypoint else {CHECKOUT: checkout},
         files=fixes_files() | (data.corpus_files() if with_corpus else {}),
         python_path=(FIXES_FOLDER,),
-        preparation=data.corpus_command(recipe) if with_corpus else (),
+        preparations=[data.corpus_command(recipe)] if with_corpus else [],
         module="configurator.train.megatron_lm_on_cpu" if recipe.cluster.gpu.is_cpu else None,
         log_metrics=MEGATRON_METRICS,
         release_cases=cases,

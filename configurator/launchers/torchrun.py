@@ -80,8 +80,8 @@ def _python_path(command: Command) -> list[str]:
     return [_WITHOUT_COLON, f'export PYTHONPATH={folders}"${{PYTHONPATH:+:$PYTHONPATH}}"']
 
 
-def _preparation(command: Command) -> list[str]:
-    return [" ".join(map(quoted, command.preparation))] if command.preparation else []
+def _preparations(command: Command) -> list[str]:
+    return [" ".join(map(quoted, words)) for words in command.preparations]
 
 
 def _by_itself(command: Command, program: Program) -> list[str]:
@@ -92,7 +92,7 @@ def _by_itself(command: Command, program: Program) -> list[str]:
         f"  echo {quoted(program.if_missing)} >&2",
         "  exit 127",
         "fi",
-        *_preparation(command),
+        *_preparations(command),
         f'exec {words} "$@"',
     ]
 
@@ -104,7 +104,7 @@ def _under_torchrun(command: Command, cluster: Cluster) -> list[str]:
         *_job_arguments(command),
         *_rendezvous(command, cluster),
         "",
-        *_preparation(command),
+        *_preparations(command),
         f'job_words=({one_flag_a_line([command.entry_point])[0]} "${{job_arguments[@]}}" "$@")',
         _UNTEMPLATED,
         "# The seconds that ranks have to save after SIGTERM.",
@@ -115,7 +115,7 @@ def _under_torchrun(command: Command, cluster: Cluster) -> list[str]:
 
 def _as_rank(command: Command) -> list[str]:
     start = f'exec python -- {quoted(command.entry_point)} "${{job_arguments[@]}}" "$@"'
-    return [*_job_arguments(command), *_preparation(command), start]
+    return [*_job_arguments(command), *_preparations(command), start]
 
 
 def _job_arguments(command: Command) -> list[str]:

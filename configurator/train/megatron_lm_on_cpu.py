@@ -131,7 +131,8 @@ def main() -> None:
     without_triton.apply()
     cpu_patches.apply()
     _borrow_indexer()
-    megatron_fixes.install()  # for a job folder that does not carry them
+    if not hasattr(sys.modules.get("sitecustomize"), "_FIXES"):  # the job does not carry them
+        megatron_fixes.install()
     without_transformer_engine.apply()
     if importlib.util.find_spec("apex") is None:
         _teach_optimizer_torchs_adam()
