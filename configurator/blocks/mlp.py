@@ -34,7 +34,7 @@ def ffn(
         "activation",
         inner,
         passes=2 + model.gated + 6 * unfused + 8 * clamps,
-        saved=how.input_bytes("linear_fc2") + 2 * how.value_bytes * (unfused + clamps),
+        saved=how.input_bytes(f"{name}.linear_fc2") + 2 * how.value_bytes * (unfused + clamps),
     )
     bias, fp8 = model.ffn_bias, how.fp8
     return (

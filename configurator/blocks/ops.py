@@ -13,7 +13,6 @@ Number = Any  # one value, or a column with one for each layout or job
 FP32_BYTES = 4
 # What recompute=selective runs again unless told: the first, and with grouped experts all three.
 SELECTIVE_MODULES = ("core_attn", "layernorm", "moe_act")
-LORA_TARGETS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")  # as in Megatron-Bridge
 FP4_BYTES = 1 / 2 + 1 / 16  # NVFP4 has a scale of one byte for 16 values
 
 # What a tensor has a row for: each token of a sequence, or each that reaches the experts.
@@ -41,9 +40,10 @@ class Execution(NamedTuple):
     fused_activation: bool = True
     grouped_gemm: bool = True
     lora_rank: int = 0  # above 0, only adapters of this rank are trained
+    lora_targets: tuple[str, ...] = ()  # the names of GEMMs, whole or after their last dot
 
     def adapts(self, linear: str) -> bool:
-        return self.lora_rank > 0 and linear.endswith(LORA_TARGETS)
+        return linear in self.lora_targets or linear.rpartition(".")[2] in self.lora_targets
 
     def input_bytes(self, linear: str) -> float:
         """Return the bytes that the GEMM of this name saves of each value of its input.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from configurator.blocks.ops import Execution, Number
 from configurator.blocks.stack import Stack, stack_of
 from configurator.layouts.software import TRAITS, Software, Traits, planned_software
+from configurator.recipes.lora import DEFAULT_TARGETS, USUAL_LORA_TARGETS
 from configurator.recipes.schema import Gpu, Model, Recipe
 from configurator.recipes.sections import Mamba
 
@@ -64,7 +65,9 @@ class Job:
     muon: Number = False
     balanced_routing: Number = False  # forced to be even, as in benchmarks
     early_routing: Number = False  # by a router that has yet to learn to balance its experts
-    packed: Number = False  # a sequence is of short samples, which do not attend to one another
+    # A sequence is of short samples, which do not attend to one another. Only run tables say so: a
+    # plan has not read the conversations, and allows for ones that fill a whole sequence.
+    packed: Number = False
 
 
 def _relative_power(gpu: Gpu) -> float:
@@ -78,7 +81,10 @@ def _fp8_scaling(recipe: str, gpu: Gpu) -> str:
 
 
 def job_of(recipe: Recipe, software: Software | None = None, *, lora_rank: int = 0) -> Job:
-    """Return the job of a recipe, under the software that we plan for unless another is given."""
+    """Return the job of a recipe, under the software that we plan for unless another is given.
+
+    `lora_rank` is for a row of a run table, whose recipe has no mode.
+    """
     software = software or planned_software(recipe)
     model, training, cluster = recipe.model, recipe.training, recipe.cluster
     if model.mamba and recipe.launch.engine == "megatron-lm":  # it has no flag for the chunk
@@ -88,7 +94,11 @@ def job_of(recipe: Recipe, software: Software | None = None, *, lora_rank: int =
     halves_gradients = training.grad_precision != "fp32" or (
         not recipe.launch.runs_megatron and training.precision == "fp16"
     )
+    targets: tuple[str, ...] = USUAL_LORA_TARGETS if lora_rank else ()
+    if training.lora_rank:
+        lora_rank, targets = training.lora_rank, training.lora_targets or DEFAULT_TARGETS
     how = Execution(
+        lora_targets=targets,
         value_bytes=4 if training.precision == "fp32" else 2,
         fp8=fp8,
         fused_activation=software.fused_activation,
@@ -131,4 +141,5 @@ def job_of(recipe: Recipe, software: Software | None = None, *, lora_rank: int =
         fp4=how.fp4,
         moment_bytes=4 if training.optimizer_state_precision == "fp32" else 2,
         lora_rank=lora_rank,
+        muon=training.optimizer.name == "muon",
     )
