@@ -22,7 +22,7 @@ from configurator.cli.keys import (
 from configurator.errors import InputError, shown, suggestion
 from configurator.files.reading import path_exists, user_path
 
-VERBS = ("check", "update", "diff", "export", "predict", "calibrate", "train", "tune")
+VERBS = ("check", "update", "diff", "export", "predict", "calibrate", "train", "convert", "tune")
 VERBS_WITH_FILES = ("check", "update", "diff")
 MAX_VALUE_LENGTH = 100_000
 _FLAGS_WITH_VALUES = ("--cfg", "--package", "--config-dir", "--config-path", "--config-name")
