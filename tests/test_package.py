@@ -34,7 +34,8 @@ MAY_IMPORT = {
     "launchers": "engines files layouts megatron.releases secrets",
     "shell": "files",
     "review": "engines files launchers layouts megatron secrets shell",
-    "planning": "cost engines files huggingface launchers layouts megatron.releases review sizing",
+    "planning": "cost engines files huggingface launchers layouts megatron.releases "
+    "megatron.support review sizing",
     "tune": "cost engines files launchers layouts measurements megatron planning review "
     "shell.launch_line",
     "report": "cost engines files launchers layouts megatron.releases planning sizing tune",

@@ -7,29 +7,35 @@ from typing import Any
 
 from configurator.engines.command import JOB_FOLDER, TRAINER_METRICS, Command, Support, Under, Word
 from configurator.engines.megatron_data import names_text, tokenizer_obstacles
+from configurator.fields import leaves, nested
 from configurator.files.tables import json_text
 from configurator.huggingface.writing import config_text, model_support, unwritten_features
 from configurator.megatron.releases import OLDEST
-from configurator.recipes.schema import Recipe
+from configurator.recipes.schema import Recipe, Training
 
 MODEL_NAME = "config.json"
 SETTINGS_NAME = "training.json"
 _EXAMPLES = Path(__file__).parent.parent / "examples"
 _EXAMPLE_MODULES = ("example_data.py", "example_run.py")
-_MEGATRON_ONLY = ("mtp_loss", "selection_bias_rate")  # training settings of what is not built here
+# Training settings of what is not built here.
+_MEGATRON_ONLY = (
+    *("mtp_loss", "selection_bias_rate", "lora_rank", "lora_targets", "batch_schedule"),
+    "schedule.decay_steps",
+)
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:
     """All that a script needs of the recipe, readable without a YAML parser."""
     model_keys = ("architecture", "vocab", "sentence_head", "token_types")
     layout_keys = ("dp", "mbs", "zero", "offload", "recompute")
+    training = leaves(asdict(recipe.training))
     return {
         "format": 1,
         "engine": recipe.launch.engine,
         **{key: getattr(recipe.model, key) for key in model_keys},
         **{key: getattr(recipe.layout, key) for key in layout_keys},
         "steps": recipe.training.steps,
-        **{key: x for key, x in asdict(recipe.training).items() if key not in _MEGATRON_ONLY},
+        **nested({key: x for key, x in training if key not in _MEGATRON_ONLY}),
     }
 
 
@@ -61,11 +67,26 @@ def script_command(
     )
 
 
+def _megatron_settings(training: Training) -> list[str]:
+    """Return the settings that only the engines on Megatron follow."""
+    is_set = {
+        "mode=sft": training.mode == "sft",
+        "training.optimizer.name=muon": training.optimizer.name == "muon",
+        "training.schedule.decay=wsd": training.schedule.decay == "wsd",
+        "batch_schedule": training.batch_schedule,
+    }
+    return [setting for setting, holds in is_set.items() if holds]
+
+
 def script_refusals(recipe: Recipe) -> list[str]:
     precision, engine = recipe.training.precision, recipe.launch.engine
     # Not even for a script of the user's: the memory of transformers' layers would be a guess.
     if features := unwritten_features(recipe.model):
         return [f"engine={engine} does not plan a model with {features}. Use engine=megatron-lm"]
+    if recipe.training.mode == "lora":
+        return [f"mode=lora is not a setting of engine={engine}. Use engine=bridge"]
+    if settings := _megatron_settings(recipe.training):
+        return [f"{settings[0]} is not a setting of engine={engine}. Use engine=megatron-core"]
     way_out = f"is not a setting of engine={engine}. Use {{}}, or engine=megatron-lm"
     if recipe.training.is_quantized:
         return [f"precision={precision} {way_out.format('bf16')}"]

@@ -10,6 +10,7 @@ from configurator.errors import InputError, named_in
 from configurator.fields import Checked, from_mapping, leaves
 from configurator.files.reading import read_json, take_format
 from configurator.files.recipe_file import read_recipe, recipe_text
+from configurator.recipes.init_changes import Changes, forbidden_changes
 from configurator.recipes.limits import StepsOrZero
 from configurator.recipes.schema import Model, Recipe
 
@@ -108,12 +109,23 @@ def model_differences(saved: Model, model: Model) -> dict[str, tuple[object, obj
 
 
 def require_same_model(checkpoint: Checkpoint, model: Model) -> None:
-    differences = [
-        f"model.{name} is {before} there and {now} here"
-        for name, (before, now) in model_differences(checkpoint.recipe.model, model).items()
-    ]
-    if differences:
-        raise InputError(
-            f"{checkpoint.folder} is a checkpoint of another model: {'; '.join(differences[:4])}. "
-            "Use the recipe that it was trained with, or another folder."
-        )
+    """Raise unless a run of `model` can resume from the checkpoint."""
+    changes = model_differences(checkpoint.recipe.model, model)
+    if changes and not forbidden_changes(changes, model):
+        advice = "To start a new run from its weights, name it as init=, with another out."
+        raise _another_model(checkpoint, changes, advice)
+    require_same_weights(checkpoint, model)
+
+
+def require_same_weights(checkpoint: Checkpoint, model: Model) -> None:
+    """Raise unless a new run of `model` can start from the checkpoint's weights."""
+    if changes := forbidden_changes(model_differences(checkpoint.recipe.model, model), model):
+        advice = "Use the recipe that it was trained with, or another folder."
+        raise _another_model(checkpoint, changes, advice)
+
+
+def _another_model(checkpoint: Checkpoint, changes: Changes, advice: str) -> InputError:
+    listed = [f"model.{name} is {was} there and {now} here" for name, (was, now) in changes.items()]
+    return InputError(
+        f"{checkpoint.folder} is a checkpoint of another model: {'; '.join(listed[:4])}. {advice}"
+    )

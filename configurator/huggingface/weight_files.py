@@ -13,6 +13,7 @@ from configurator.huggingface.reading import read_huggingface
 from configurator.huggingface.weight_headers import FETCH, Stored, stored_tensors
 from configurator.huggingface.weight_map import Weights, prediction_map, weight_map
 from configurator.huggingface.weight_names import Naming, naming_of, short_name
+from configurator.recipes.init_changes import Changes, change_warnings, forbidden_changes
 from configurator.recipes.layers import DENSE, layer_kinds
 from configurator.recipes.schema import Model
 
@@ -31,11 +32,11 @@ def check_weights(path: Path, model: Model) -> CheckedWeights:
     if not path.exists():
         raise InputError(f"init={path} does not exist. Name a folder with model.safetensors.")
     folder = path if path.is_dir() else path.parent
-    naming = _checked_naming(folder / "config.json", model)
+    naming, changes = _naming_and_changes(folder / "config.json", model)
     stored = {short_name(tensor.name): tensor for tensor in stored_tensors(path, folder)}
     weights = weight_map(model, naming, stored)
     _require_tensors(weights, stored, path)
-    warnings = []
+    warnings = change_warnings(changes)
     for depth in range(min(model.mtp_layers, 1) if model.mtp_shared else model.mtp_layers):
         layer = prediction_map(model, naming, stored, depth)
         if lacking := [x.name for w in layer.values() for x in w.parts if x.name not in stored]:
@@ -85,7 +86,7 @@ def check_for_transformers(folder: Path, model: Model) -> None:
     stored = _sizes_of(theirs)
     if model.layers < theirs.layers:  # the layers beyond the recipe's are left unread
         del stored["layers"]
-    _require_equal(_sizes_of(model), stored, config)
+    _refuse(_changes(stored, _sizes_of(model)), config)
 
 
 def _sizes_of(model: Model) -> dict[str, int]:
@@ -97,8 +98,8 @@ def _sizes_of(model: Model) -> dict[str, int]:
     return {name: getattr(model, name) for name in names} | width
 
 
-def _checked_naming(path: Path, model: Model) -> Naming:
-    """Return how the weights beside a config.json are named, if they are this model's."""
+def _naming_and_changes(path: Path, model: Model) -> tuple[Naming, Changes]:
+    """Return how the weights beside a config.json are named, and what `model` changes of theirs."""
     if not path.is_file():
         raise InputError(f"{path} is missing. Put the model's config.json beside its weights.")
     config, theirs = read_json(path), read_huggingface(str(path))[0].model
@@ -110,25 +111,31 @@ def _checked_naming(path: Path, model: Model) -> Naming:
         if scheme := part.get("quantization_config"):
             method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
             raise InputError(f"{path}: the weights are quantized ({shown(method)}). {_DEQUANTIZE}")
-    _require_equal(_function_of(model), _function_of(theirs), path)
-    return naming
+    changes = _changes(function_of(theirs), function_of(model))
+    _refuse(forbidden_changes(changes, model), path)
+    return naming, changes
 
 
-def _require_equal(
-    ours: dict[str, Any], theirs: dict[str, Any], config: Path, section: str = "model"
-) -> None:
+def _changes(theirs: dict[str, Any], ours: dict[str, Any], prefix: str = "") -> Changes:
+    changes: dict[str, tuple[object, object]] = {}
     for name, value in theirs.items():
         own = ours.get(name, value)
         if is_dataclass(own) and is_dataclass(value):
-            _require_equal(vars(own), vars(value), config, f"{section}.{name}")
+            changes |= _changes(vars(value), vars(own), f"{prefix}{name}.")
         elif own != value:
-            raise InputError(
-                f"{section}.{name}={shown(own)} differs from {shown(value)} in {config}. "
-                f"Plan with model={config.parent} to start from these weights."
-            )
+            changes[prefix + name] = value, own
+    return changes
 
 
-def _function_of(model: Model) -> dict[str, Any]:
+def _refuse(changes: Changes, config: Path) -> None:
+    for field, (stored, own) in changes.items():
+        raise InputError(
+            f"model.{field}={shown(own)} differs from {shown(stored)} in {config}. "
+            f"Plan with model={config.parent} to start from these weights."
+        )
+
+
+def function_of(model: Model) -> dict[str, Any]:
     """Return the fields that change what a decoder predicts for the next token."""
     unused = {*FREE_MODEL_FIELDS, "relative_buckets", "relative_max_distance"}
     unused |= {"mtp_layers", "mtp_shared", "mtp_pattern"}

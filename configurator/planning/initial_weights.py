@@ -10,11 +10,14 @@ from configurator.files.checkpoint_folders import (
     Checkpoint,
     Progress,
     find_checkpoint,
-    require_same_model,
+    model_differences,
+    require_same_weights,
 )
 from configurator.files.reading import path_exists, user_path
 from configurator.files.recipe_file import read_recipe
 from configurator.huggingface.weight_files import check_for_transformers, check_weights
+from configurator.megatron.support import exact_release_hints
+from configurator.recipes.init_changes import change_warnings
 from configurator.recipes.schema import Recipe
 
 
@@ -29,14 +32,19 @@ def initial_weights(recipe: Recipe) -> Checkpoint | Path | None:
             "Hugging Face model that you have downloaded."
         )
     if found := find_checkpoint(user_path(init)):
-        require_same_model(found, recipe.model)
+        require_same_weights(found, recipe.model)
         return found
-    if substitutions := engine_for(recipe).support(recipe).substitutions:
-        raise InputError(
-            f"init={shown(init, 200)} cannot be loaded: this engine trains with "
-            f"{substitutions[0]}, so those weights would compute something else."
-        )
+    if reason := _why_inexact(recipe):
+        raise InputError(f"init={shown(init, 200)} cannot be loaded: {reason}")
     return user_path(init)
+
+
+def _why_inexact(recipe: Recipe) -> str | None:
+    """Return why weights from elsewhere would compute something else under the recipe's engine."""
+    if not (substitutions := engine_for(recipe).support(recipe).substitutions):
+        return None
+    reason = f"this engine trains with {substitutions[0]}, so those weights would compute something else."
+    return " ".join([reason, *exact_release_hints(recipe)])
 
 
 def _is_loaded_by_us(recipe: Recipe) -> bool:
@@ -61,7 +69,7 @@ def require_loadable(recipe: Recipe) -> None:
         if not recipe.launch.runs_megatron:
             check_for_transformers(folder, recipe.model)
         elif _is_planned_run(folder):
-            require_same_model(Checkpoint(folder, read_recipe(folder), Progress()), recipe.model)
+            require_same_weights(Checkpoint(folder, read_recipe(folder), Progress()), recipe.model)
         elif isinstance(initial_weights(recipe), Path):
             check_weights(folder, recipe.model)
     except OSError as error:
@@ -74,10 +82,16 @@ def init_warnings(recipe: Recipe) -> list[str]:
     if init is None or "://" in init or not _is_loaded_by_us(recipe):
         return []
     if not path_exists(init):
-        return [f"init={shown(init, 200)} is not on this machine, so it was not checked."]
+        warnings = [f"init={shown(init, 200)} is not on this machine, so it was not checked."]
+        if recipe.launch.runs_megatron and (reason := _why_inexact(recipe)):
+            warnings.append(f"The job will refuse Hugging Face weights: {reason}")
+        return warnings
     with contextlib.suppress(InputError, OSError):  # `require_loadable` reports those
         if _is_planned_run(user_path(init)):
             return [f"init={shown(init, 200)} holds no checkpoint yet. Run that job first."]
-        if recipe.launch.runs_megatron and isinstance(initial_weights(recipe), Path):
-            return check_weights(user_path(init), recipe.model).warnings
+        weights = initial_weights(recipe) if recipe.launch.runs_megatron else None
+        if isinstance(weights, Checkpoint):
+            return change_warnings(model_differences(weights.recipe.model, recipe.model))
+        if weights:
+            return check_weights(weights, recipe.model).warnings
     return []

@@ -21,6 +21,7 @@ from configurator.megatron.releases import AUTO, NEWEST, OLDEST, releases_from
 from configurator.planning import law_defaults
 from configurator.planning.as_launched import init_refusals, start_warnings
 from configurator.planning.batches import customary_batches, law_batches
+from configurator.planning.context_length import with_room_for_seq
 from configurator.planning.ranking import DEFAULT_TOP, Candidate, Plan, ranked
 from configurator.planning.search import Search
 from configurator.recipes import finetuning
@@ -270,6 +271,8 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
         defaults = replace(defaults, precision=request.cluster.gpu.usual_precision)
     if request.starts_finetuning:
         defaults = finetuning.defaults(defaults, request.weights, request.training["mode"])
+    elif request.training.get("mode") == "pretrain":
+        defaults = replace(defaults, mode="pretrain", lora_rank=None, lora_targets=())
     training = patched(defaults, request.training, "training")
     if training.mode != "pretrain" and not training.init:
         notes.append("No init is given, so the weights start at random. Set init= to fine-tune.")
@@ -285,16 +288,9 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
         training = replace(
             training, decoder_seq=-(-defaults.decoder_seq * training.seq // defaults.seq)
         )
-    longest = max(training.seq, training.decoder_seq or 0)
-    if longest > model.max_positions and "max_positions" not in request.model:
-        if training.init and model.position == "learned":
-            key = "seq" if longest == training.seq else "decoder_seq"
-            raise InputError(
-                f"{key}={longest} is beyond the {model.max_positions} positions that the weights "
-                f"of init have learned. Use {key}={model.max_positions} or less."
-            )
-        notes.append(f"model.max_positions grows from {model.max_positions} to {longest}, for seq.")
-        model = replace(model, max_positions=longest)
+    known = model if isinstance(request.base, Family) else request.base.model
+    model, length_notes = with_room_for_seq(model, training, request.model, known.max_positions)
+    notes += length_notes
     if ratio := tokens_ratio(request, model):
         training = _with_tokens_each(training, ratio, COUNTS[request.sizing](model))
     if by_law:

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from configurator.errors import ConfiguratorError, InputError
+from configurator.megatron.pairs import YARN_SINCE
 from configurator.megatron.releases import NEWEST, OLDEST, at_least, series
 from configurator.recipes.layout import LIBRARIES
 from configurator.recipes.schema import Recipe
@@ -30,7 +31,7 @@ def require_train_extra(recipe: Recipe) -> None:
             f"dispatcher={recipe.layout.dispatcher} needs DeepEP, and deep_ep cannot be imported. "
             "Install it, or plan again with dispatcher=alltoall."
         )
-    found, needed = installed_release(), recipe.launch.megatron
+    found, needed = installed_release(), _needed_release(recipe)
     if found and at_least(found, needed) and at_least(NEWEST, found):
         return
     # The wheels after the oldest are for Python 3.12 and later.
@@ -47,6 +48,18 @@ def require_train_extra(recipe: Recipe) -> None:
         f"The recipe trains on megatron-core {releases}, and {found or 'none'} is installed. "
         f"{advice}"
     )
+
+
+def _needed_release(recipe: Recipe) -> str:
+    """Return the oldest megatron-core that runs the recipe as it is written.
+
+    A plain model's recipe names a later release only to ask for YaRN, which the oldest has too.
+    On GPUs, the layout's features may depend on that release as well.
+    """
+    model, release = recipe.model, recipe.launch.megatron
+    has_yarn = model.rope_scaling is not None and model.rope_scaling.kind == "yarn"
+    is_for_yarn = has_yarn and not model.has_extensions and series(release) == YARN_SINCE
+    return OLDEST if is_for_yarn and recipe.cluster.gpu.is_cpu else release
 
 
 def installed_release() -> str | None:

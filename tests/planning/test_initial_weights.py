@@ -11,9 +11,12 @@ import pytest
 from configurator import InputError, plan
 from configurator.files.checkpoint_folders import Progress, describe
 from configurator.files.recipe_file import read_recipe
+from configurator.huggingface.reading import read_huggingface
 from tests.train.test_huggingface import DAMAGE, TINY_LLAMA, write_zeros
+from tests.train.test_huggingface_map import KINDS, folder_of, write_zeros_for
 
 JOB = "model=weights mode=finetune gpu=cpu seq=16 top=1 out=job"
+YARN = "model.rope_scaling.kind=yarn model.rope_scaling.factor=4"
 
 
 @pytest.fixture
@@ -28,7 +31,7 @@ def weights(configure):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ("model.rope_theta=5e5", "model.rope_theta=500000.0 differs"),
+        ("model.zero_centered_norm=true", "model.zero_centered_norm=true differs"),
         ("model.experts=4 model.top_k=2", "model.experts=4 differs"),
         ("model.layers=7", "model.layers=7 differs"),
         ("model.norm_placement=after", "this engine trains with norms before"),
@@ -39,6 +42,46 @@ def test_another_model_than_the_weights_is_refused(configure, weights, keys, cau
     code, _, err = configure(f"{JOB} {keys}")
     assert code == 2 and cause in err and not Path("job").exists(), err
     assert configure(f"{JOB} {keys} init=null").code == 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "change"),
+    [
+        ("model.rope_theta=5e5", "model.rope_theta from 10000 to 500000"),
+        ("model.norm_eps=1e-3", "model.norm_eps from 1e-06 to 0.001"),
+        ("model.sliding_window=8", "model.sliding_window from null to 8"),
+        (YARN, "model.rope_scaling from null to yarn by 4"),
+    ],
+)
+def test_what_changes_no_shape_is_planned_and_named(configure, weights, keys, change):
+    for line in (f"{JOB} {keys}", "check job"):
+        code, out, err = configure(line)
+        assert code == 0 and change in out and "Substitution" not in out, (out, err)
+
+
+def test_other_routing_is_planned_and_named(configure, tmp_path):
+    write_zeros_for(folder_of(tmp_path, KINDS["deepseek_v3"].config))
+    code, out, _ = configure(f"{JOB} model.normalize_top_k=false model.router.scale=1.5")
+    assert code == 0 and "model.normalize_top_k from true" in out and "router.scale from" in out
+
+
+@pytest.mark.parametrize("length", ["seq=8192", "seq=4096 model.max_positions=8192"])
+def test_yarn_stretches_the_length_that_the_weights_know(configure, weights, length):
+    known = read_huggingface("weights")[0].model.max_positions
+    assert configure(f"{JOB.replace('seq=16', length)} {YARN}").code == 0
+    model = read_recipe(Path("job")).model
+    assert (model.rope_scaling.original_positions, model.max_positions) == (known, 8192)
+
+
+def test_a_longer_seq_alone_is_told_of_rope(configure, weights):
+    longer = JOB.replace("seq=16", "seq=8192")
+    assert "have not seen such positions" in configure(longer).out
+    assert "have not seen" not in configure(f"{longer} model.rope_theta=1e6").out
+
+
+def test_a_scaling_that_the_release_would_drop_is_refused(configure, weights):
+    code, _, err = configure(f"{JOB} {YARN} megatron=0.16")
+    assert code == 2 and "plain RoPE for yarn" in err and "megatron=0.19" in err
 
 
 @pytest.mark.parametrize("keys", ["init=elsewhere", "engine=deepspeed", "engine=megatron-lm"])
@@ -65,6 +108,9 @@ def test_a_checkpoint_of_ours_must_be_of_the_same_model(configure):
     describe(step, first, Progress(step=1))
     assert configure("recipe=first init=first out=second").code == 0
     describe(step, replace(first, model=replace(first.model, rope_theta=7.0)), Progress(step=1))
+    code, out, _ = configure("check second")
+    assert code == 0 and "model.rope_theta from 7 to" in out
+    describe(step, replace(first, model=replace(first.model, ffn=48)), Progress(step=1))
     assert "checkpoint of another model" in configure("check second").err
 
 
