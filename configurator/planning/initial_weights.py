@@ -43,7 +43,8 @@ def _why_inexact(recipe: Recipe) -> str | None:
     """Return why weights from elsewhere would compute something else under the recipe's engine."""
     if not (substitutions := engine_for(recipe).support(recipe).substitutions):
         return None
-    reason = f"this engine trains with {substitutions[0]}, so those weights would compute something else."
+    change = substitutions[0]
+    reason = f"this engine trains with {change}, so those weights would compute something else."
     return " ".join([reason, *exact_release_hints(recipe)])
 
 
