@@ -30,6 +30,7 @@ from configurator.files.checkpoint_folders import (
 from configurator.recipes.schema import Recipe
 from configurator.train import shifted_state
 from configurator.train.disks import host_group, writes_for_others
+from configurator.train.model_origin import Files, write_files
 from configurator.train.shards import (
     MOMENTS,
     Weight,
@@ -89,10 +90,15 @@ def _contents(
 
 
 def save(
-    parent: Path, recipe: Recipe, progress: Progress, chunks: Sequence[Any], optimizer: Any
+    parent: Path,
+    recipe: Recipe,
+    progress: Progress,
+    chunks: Sequence[Any],
+    optimizer: Any,
+    kept: Files | None = None,
 ) -> Path:
-    """Save a checkpoint, on all ranks, and return its folder."""
-    return _write(parent, recipe, *_contents(progress, chunks, optimizer))
+    """Save a checkpoint, on all ranks, and return its folder. Rank 0 adds the `kept` files."""
+    return _write(parent, recipe, *_contents(progress, chunks, optimizer), kept or {})
 
 
 class BackgroundSaves(ThreadPoolExecutor):
@@ -112,12 +118,13 @@ class BackgroundSaves(ThreadPoolExecutor):
         progress: Progress,
         chunks: Sequence[Any],
         optimizer: Any,
+        kept: Files | None = None,
     ) -> None:
         """Copy this rank's share to host memory, and begin to write it. Call it on all ranks."""
         self.finish()
         progress, boxes = _contents(progress, chunks, optimizer)
         copies = [replace(box, data=box.data.to("cpu", copy=True)) for box in boxes]
-        self._writing = self.submit(_write, parent, recipe, progress, copies)
+        self._writing = self.submit(_write, parent, recipe, progress, copies, kept or {})
 
     def finish(self, *, wait: bool = True) -> None:
         """Raise if the last save failed. Without `wait`, one that still runs is left alone."""
@@ -125,7 +132,9 @@ class BackgroundSaves(ThreadPoolExecutor):
             self._writing.result()
 
 
-def _write(parent: Path, recipe: Recipe, progress: Progress, boxes: Sequence[Box]) -> Path:
+def _write(
+    parent: Path, recipe: Recipe, progress: Progress, boxes: Sequence[Box], kept: Files
+) -> Path:
     """Write under another name first, so that a kill leaves no half of a checkpoint.
 
     It talks only through the host group, which the steps do not use.
@@ -141,6 +150,7 @@ def _write(parent: Path, recipe: Recipe, progress: Progress, boxes: Sequence[Box
             # With these two, Megatron's own tools can read the tensors.
             torch.save({}, draft / "common.pt")
             save_config(CheckpointingConfig("torch_dist"), str(draft))
+            write_files(draft, kept)
             describe(draft, recipe, progress)
         if writes_for_others():
             draft.rename(folder)

@@ -73,8 +73,8 @@ def also_save_through_megatron():
     fixed = DistributedOptimizer.sharded_param_state_fully_reshardable
     metadata = {"distrib_optim_sharding_type": "fully_reshardable"}
 
-    def save(parent, recipe, progress, chunks, optimizer):
-        folder = real_save(parent, recipe, progress, chunks, optimizer)
+    def save(parent, recipe, progress, chunks, optimizer, *kept):
+        folder = real_save(parent, recipe, progress, chunks, optimizer, *kept)
         for name, method in (("format-1", fixed.__wrapped__), ("fixed", fixed)):
             weights, other = sharded_weights(chunks), parent.parent / name / folder.name
             state = [
@@ -169,15 +169,15 @@ def with_late_writes():
             raise ConfiguratorError("It diverged.")
         return record
 
-    def write(parent, recipe, progress, boxes):
+    def write(parent, recipe, progress, *contents):
         if threading.current_thread() is not threading.main_thread():
             with steps_taken:
                 assert steps_taken.wait_for(lambda: last_step[parent] > progress.step, 120)
             (parent.parent / f"background-{progress.step}").touch()
         if parent.parent.name == "full-disk" and progress.step == 4:
             with mock.patch.object(checkpoints, "write_boxes", side_effect=OSError("No space")):
-                return real_write(parent, recipe, progress, boxes)
-        return real_write(parent, recipe, progress, boxes)
+                return real_write(parent, recipe, progress, *contents)
+        return real_write(parent, recipe, progress, *contents)
 
     def train(self, stop):
         try:
