@@ -6,6 +6,7 @@ from typing import Any
 
 from configurator.errors import shown
 from configurator.recipes.layers import DENSE, layer_kinds, mtp_kinds
+from configurator.recipes.muon import muon_refusals, overlaps_gradients
 from configurator.recipes.schema import Kernels, Model, Recipe
 
 MAX_FUSED_HEAD_DIM = 256
@@ -192,7 +193,7 @@ def _usual(recipe: Recipe) -> dict[str, Any]:
         "fp8_recipe": "tensorwise" if recipe.training.precision == "fp8" else None,
         "tp_overlap": _overlaps_tp(recipe),
         # On a CPU it gains nothing, but a rehearsal then has the buckets of the real job.
-        "dp_overlap": True,
+        "dp_overlap": overlaps_gradients(recipe),
         "expandable_segments": (on_gpu and expands) or None,
     }
 
@@ -279,7 +280,7 @@ def gathers_mxfp8(recipe: Recipe) -> bool:
 
 
 def precision_refusals(recipe: Recipe) -> list[str]:
-    """Return the choices of number formats that the GPU cannot run under Megatron."""
+    """Return the choices of number formats that the GPU or the optimizer cannot run."""
     gpu, fp8_recipe = recipe.cluster.gpu, kernels_of(recipe).fp8_recipe
     way_out = f"not {gpu.name}. Use fp8_recipe=tensorwise"
     refusals = {
@@ -290,7 +291,7 @@ def precision_refusals(recipe: Recipe) -> list[str]:
         "optimizer_state_precision=bf16 needs Transformer Engine's Adam, and so GPUs": gpu.is_cpu
         and recipe.training.optimizer_state_precision == "bf16",
     }
-    return [reason for reason, applies in refusals.items() if applies]
+    return [reason for reason, applies in refusals.items() if applies] + muon_refusals(recipe)
 
 
 def kernel_warnings(recipe: Recipe) -> list[str]:

@@ -49,14 +49,15 @@ def _has_features(recipe: Recipe) -> bool:
 def runs_faithfully(recipe: Recipe) -> bool:
     """Return whether no later release is needed for the model, or for the recipe's layout.
 
-    Older models keep the oldest release and its substitutions, as their stored jobs have.
+    Older models keep the oldest release and its substitutions, as their stored jobs have, unless
+    they start from trained weights.
     """
     if _has_features(recipe):
         newest_breaks = _broken_features(on_release(recipe, NEWEST))
         later = (on_release(recipe, x) for x in releases_from(recipe.launch.megatron))
         if any(_broken_features(x) != newest_breaks for x in later):
             return False
-    if not recipe.model.has_extensions:
+    if not (recipe.model.has_extensions or recipe.training.init):
         return True
     own, newest = (
         (model_refusals(x), rope_substitutions(x), broken_rules(x, RULES))

@@ -9,6 +9,7 @@ from configurator.layouts.pins import Pins
 from configurator.layouts.rule import Rule
 from configurator.recipes.kernels import kernels_of
 from configurator.recipes.layout import LIBRARIES
+from configurator.recipes.muon import uses_muon
 from configurator.recipes.schema import Model, Recipe
 
 Modules = tuple[str, ...]
@@ -94,7 +95,7 @@ def auto_values(recipe: Recipe, pins: Pins) -> Pins:
     if not recipe.launch.entrypoint:  # a script of the user's would have to provide for these
         values["ep_overlap"] = (False, True) if model.experts else (False,)
         values["cuda_graphs"] = (False, True) if _graphs_are_safe(model) else (False,)
-    if precision != "fp4":
+    if precision != "fp4" and not uses_muon(recipe):
         values["offload"] = ("none", "optimizer")
         if _fsdp_is_safe(recipe):
             values["zero"] = (0, 1, 3)

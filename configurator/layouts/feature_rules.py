@@ -34,6 +34,7 @@ from configurator.layouts.feature import (
     on_gpu,
     recomputes,
 )
+from configurator.layouts.muon_rules import MUON_RULES
 from configurator.layouts.offload_rules import OFFLOAD_RULES
 from configurator.recipes.kernels import kernels_of
 from configurator.recipes.layers import DENSE, layer_kinds
@@ -360,4 +361,5 @@ FEATURE_RULES = (
     *_LOSS_RULES,
     *_RECOMPUTE_RULES,
     *OFFLOAD_RULES,
+    *MUON_RULES,
 )

@@ -8,10 +8,12 @@ from typing import Any
 
 from configurator.blocks.ops import SELECTIVE_MODULES
 from configurator.layouts.feature_rules import can_graph_mlp, has_yarn_table
+from configurator.megatron.muon_settings import MUON
 from configurator.megatron.releases import at_least
 from configurator.megatron.setting import Config, FlagValues, Setting
 from configurator.recipes.kernels import gathers_mxfp8
 from configurator.recipes.layout import LIBRARIES
+from configurator.recipes.muon import uses_muon
 from configurator.recipes.schema import Recipe
 
 GRAPH_MODULES_SINCE = "0.18"  # before, the same list is `cuda_graph_scope`
@@ -94,8 +96,8 @@ def fp8_format(recipe: Recipe) -> str | None:
 
 
 def has_fp8_weights(recipe: Recipe) -> bool | None:
-    """Return whether weights are kept and gathered in fp8."""
-    if recipe.training.precision != "fp8" or recipe.layout.zero == 0:
+    """Return whether weights are kept and gathered in fp8. That takes Adam's flat shards."""
+    if recipe.training.precision != "fp8" or recipe.layout.zero == 0 or uses_muon(recipe):
         return None
     if _offloads_optimizer(recipe):
         return _scales_late(recipe) or None
@@ -170,4 +172,4 @@ LOW_PRECISION = (
     _when(lambda r: r.training.precision == "fp4", "fp4", "e2m1", flag="--fp4-format"),
     _when(lambda r: r.training.precision == "fp4", "fp4_recipe", "nvfp4"),
 )
-FEATURES = (*EXCHANGE_AND_GRAPHS, *OFFLOAD, *LOW_PRECISION)
+FEATURES = (*EXCHANGE_AND_GRAPHS, *OFFLOAD, *LOW_PRECISION, *MUON)
