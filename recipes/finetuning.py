@@ -57,6 +57,8 @@ def _for_chats(training: Training) -> Training:
         tokens=min(training.steps, MOST_STEPS) * gbs * seq,
         optimizer=CHAT_OPTIMIZER,
         schedule=CHAT_SCHEDULE,
+        # The router's bias belongs to the frozen model, and is not saved with the adapters.
+        selection_bias_rate=0 if training.mode == "lora" else training.selection_bias_rate,
         validation=replace(training.validation, every_steps=CHAT_STEPS_BETWEEN_SAVES),
         checkpoints=replace(training.checkpoints, every_steps=CHAT_STEPS_BETWEEN_SAVES),
     )
