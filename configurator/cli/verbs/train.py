@@ -23,7 +23,7 @@ from configurator.huggingface.weight_files import check_weights
 from configurator.planning.check import judge
 from configurator.planning.ranking import Candidate
 from configurator.recipes import machine as this_machine
-from configurator.recipes.limits import Steps
+from configurator.recipes.limits import StepsOrZero
 from configurator.recipes.schema import Recipe
 from configurator.sizing.overrides import with_overrides
 from configurator.train import machine, rank, supervisor
@@ -41,14 +41,14 @@ def run(arguments: Arguments) -> int:
             os.environ.update(command_of(recipe).env)  # before CUDA starts
             machine.require_train_extra(recipe)
             machine.require_devices(recipe, 1)
-            if (session := _checked_session(recipe, options)).steps_left:
+            if _has_work(session := _checked_session(recipe, options)):
                 rank.run(session)
         return 0
 
     candidate = _require_runnable(recipe)
     machine.require_room_for_all_ranks(recipe, candidate.peak_memory_gib, this_machine.memory_gib())
     session = _checked_session(recipe, options)
-    if not session.steps_left:
+    if not _has_work(session):
         print(f"{session.notes[0]} That is as far as step {session.last_step}: nothing to do.")
         return 0
     machine.require_train_extra(recipe)
@@ -60,6 +60,10 @@ def run(arguments: Arguments) -> int:
     print(f"Training {recipe.model.name} with {recipe.layout.name}, into {session.out}", flush=True)
     command = [sys.executable, "-m", "configurator", "train", *map(str, arguments.settings)]
     return supervisor.run_ranks(command, recipe.cluster.gpus)
+
+
+def _has_work(session: Session) -> bool:
+    return session.steps_left > 0 or session.saves_start
 
 
 def _read(arguments: Arguments) -> tuple[Recipe, Options]:
@@ -76,7 +80,7 @@ def _read(arguments: Arguments) -> tuple[Recipe, Options]:
         launch=replace(stored.launch, engine="megatron-core", launcher="torchrun"),
     )
     given: dict[str, Any] = {key: config[key] for key in TRAIN_OPTIONS if key in config}
-    checked_as("steps", given.get("steps"), Steps | None)
+    checked_as("steps", given.get("steps"), StepsOrZero | None)
     out = user_path(config["out"]) if "out" in config else default_folder(recipe)
     requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
     return recipe, Options(out=out, overwrite=config["overwrite"], requeued=requeued, **given)
