@@ -62,16 +62,20 @@ def _has_recent_attention(model: Model) -> bool:
 
 def gpu_attention(recipe: Recipe) -> str:
     """Return the fastest attention kernel that is sure to run the job on its GPU."""
-    model, training = recipe.model, recipe.training
+    model, training, gpu = recipe.model, recipe.training, recipe.cluster.gpu
     # Fused kernels need 16-bit inputs and Ampere, and are not sure to train a position bias.
     if (
         training.precision == "fp32"
-        or recipe.cluster.gpu.generation == "volta"
+        or gpu.generation == "volta"
         or model.position == "relative"
         or model.head_dim % 8
         or model.head_dim > MAX_FUSED_HEAD_DIM
     ):
         return "unfused"
+    # cuDNN takes packed sequences only on compute capability 9 and 10 (Blackwell with NVLink).
+    takes_packs = gpu.generation == "hopper" or (gpu.is_blackwell and gpu.link == "nvlink")
+    if training.is_on_chats and not takes_packs:
+        return "flash" if _flash_runs(recipe) else "unfused"
     if _has_recent_attention(model):
         return "fused" if _cudnn_runs(recipe) else "flash" if _flash_runs(recipe) else "unfused"
     needs_flash = model.head_dim > _MAX_CUDNN_HEAD_DIM or model.window_at(training.seq)
@@ -130,14 +134,15 @@ def _fuses_activation(recipe: Recipe) -> bool:
     return is_gelu and has_kernel and not model.experts
 
 
-def _has_rope_kernel(model: Model) -> bool:
+def _has_rope_kernel(recipe: Recipe) -> bool:
     """Return whether RoPE can be fused. Latent attention's kernel is Triton's, and for YaRN."""
-    latent, scaling = model.latent_attention, model.rope_scaling
-    if not latent:
-        return True
+    model, scaling = recipe.model, recipe.model.rope_scaling
+    latent, has_yarn = model.latent_attention, scaling is not None and scaling.kind == "yarn"
+    if not latent:  # the kernel for packed sequences drops YaRN's attention factor
+        return not (has_yarn and recipe.training.is_on_chats)
     widths = model.head_dim - latent.rope_dim, latent.rope_dim, latent.value_dim
     fits_triton = all(width >= 4 and width.bit_count() == 1 for width in widths)
-    return fits_triton and scaling is not None and scaling.kind == "yarn" and not model.indexer
+    return fits_triton and has_yarn and not model.indexer
 
 
 def _overlaps_tp(recipe: Recipe) -> bool:
@@ -155,6 +160,8 @@ def _overlaps_tp(recipe: Recipe) -> bool:
         and model.hidden % TP_OVERLAP_HIDDEN_MULTIPLE == 0
         and not (model.experts or model.mtp_layers or model.hybrid_pattern)
         and not (model.latent_attention or model.gated_delta or model.attention_gate)
+        # Adapters would gather their input a second time. Bridge's LoRA recipes have it off.
+        and recipe.training.mode != "lora"
     )
 
 
@@ -187,7 +194,7 @@ def _usual(recipe: Recipe) -> dict[str, Any]:
         # Megatron's grouped experts refuse to have biases fused with dropout.
         "fused_bias_dropout": (on_gpu or recipe.launch.engine != "megatron-core")
         and not (model.experts and model.ffn_bias),
-        "fused_rope": on_gpu and _has_rope_kernel(model) if model.position == "rope" else None,
+        "fused_rope": on_gpu and _has_rope_kernel(recipe) if model.position == "rope" else None,
         "grouped_gemm": expert_kernels,
         "fused_permute": expert_kernels,
         "fp8_recipe": "tensorwise" if recipe.training.precision == "fp8" else None,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from configurator.blocks.ops import FP4_BYTES, FP32_BYTES, Number
+from configurator.cost import muon
 from configurator.cost.job import Job
 from configurator.cost.shard import Shard
 from configurator.cost.stages import Stages, largest_present, stage_parameters, summed
@@ -23,6 +24,9 @@ class State(NamedTuple):
     optimizer: Number
     backward: Number  # more while layers go backward
     stepping: Number  # more while the optimizer steps or is saved, when no activations are left
+    # More of `optimizer` on the replica that has most. Unlike the first three, it is no sum over
+    # layers, so the search's floors leave it out.
+    uneven: Number = 0
 
 
 class _Count(NamedTuple):
@@ -47,19 +51,23 @@ def model_state(shard: Shard, stages: Stages) -> State:
         own = count.sharded + stages.is_last * trained.word_parameters
         gradients, backward = np.where(zero >= 2, own, count.held), (zero >= 2) * count.gathered
     optimized = np.where(zero >= 1, count.sharded, count.held)
-    optimizer = optimized * _optimizer_bytes(shard, under_fsdp=zero >= 2)
-    if np.any(job.muon):  # the layers' matrices have a momentum, but no second moment
-        share = summed(stages.layers, [x.total for x in trained.layer_parameters]) / count.held
-        optimizer = optimizer - job.muon * optimized * share * job.moment_bytes * _on_gpu(shard)
-    stepping = optimized * _stepping_bytes(shard)
-    return State(weights, gradients * grad_bytes, optimizer, backward * grad_bytes, stepping)
+    each = _optimizer_bytes(shard, under_fsdp=zero >= 2)
+    optimizer, stepping, uneven = optimized * each, optimized * _stepping_bytes(shard), 0
+    if np.any(job.muon):
+        spared = job.muon * job.moment_bytes * _on_gpu(shard)  # a matrix has no second moment
+        optimizer = optimizer - spared * muon.matrix_parameters(shard, stages)
+        uneven = job.muon * muon.uneven_bytes(shard, stages, each, each - spared)
+        copies = _stepping_bytes(shard) * muon.uneven_bytes(shard, stages, 1, 1)
+        stepping = stepping + job.muon * (copies + muon.workspace_bytes(shard, stages, count.held))
+    gradients, backward = gradients * grad_bytes, backward * grad_bytes
+    return State(weights, gradients, optimizer, backward, stepping, uneven)
 
 
 def state_bytes(shard: Shard, dense: Number, expert: Number) -> Number:
-    """Return the least bytes of so many parameters in a pipeline, with all of their state."""
+    """Return the least bytes of so many parameters in a pipeline, with all of AdamW's state."""
     job, sharded = shard.job, dense / shard.replicas + expert / shard.expert_replicas
     is_trained = job.lora_rank == 0
-    optimizer = sharded * (_optimizer_bytes(shard) - job.muon * job.moment_bytes * _on_gpu(shard))
+    optimizer = sharded * _optimizer_bytes(shard)
     gradients = (dense + expert) * job.grad_bytes
     return (dense + expert) * (job.value_bytes - job.fp8) + is_trained * (gradients + optimizer)
 
@@ -82,7 +90,7 @@ def _weight_bytes(shard: Shard, stages: Stages, count: _Count) -> Number:
     quantized = job.fp8 * summed(stages.layers, [kind.split + kind.expert for kind in kinds])
     # Gathered in fp8, weights have no 16-bit copy. Nor have frozen ones.
     recipe = job.software.fp8_recipe
-    can_gather = (zero >= 1) & (_on_gpu(shard) | (recipe == "delayed"))
+    can_gather = (zero >= 1) & (_on_gpu(shard) | (recipe == "delayed")) & np.logical_not(job.muon)
     can_gather = can_gather & ((recipe != "mxfp8") | job.software.gathers_mxfp8 | (zero >= 2))
     replaced = quantized * ((can_gather | (job.lora_rank > 0)) & np.logical_not(job.fp4))
     copies = _quantized_bytes(job)

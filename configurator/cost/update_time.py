@@ -2,20 +2,19 @@
 
 import numpy as np
 
-from configurator.blocks.ops import FP32_BYTES, ROUTED, Linear, Number, Op
+from configurator.blocks.ops import FP32_BYTES, Number
 from configurator.cost import deepspeed
 from configurator.cost.constants import Constants
-from configurator.cost.kernel_time import gemm_flops_per_second, local_experts
+from configurator.cost.muon import orthogonalizing_seconds
 from configurator.cost.network import Group, exposed_seconds
 from configurator.cost.passes import Passes
 from configurator.cost.shard import Shard
-from configurator.cost.stages import Stages, stage_parameters, summed
+from configurator.cost.stages import Stages, stage_parameters
 from configurator.layouts.columns import ON_DEVICE
 
 # Beside its two moments, which it reads and writes, Adam reads a weight and a gradient and writes
 # the weight; then come the norm, the clipping and the cast back.
 UPDATE_BYTES_PER_PARAMETER = 12 + 4 + 8 + 6
-NEWTON_SCHULZ_STEPS = 5  # Megatron's default for Muon
 # NVIDIA gives a Grace 384 to 512 GB/s, and no node has fewer than one for two GPUs.
 GRACE_BYTES_PER_SECOND_PER_GPU = 384e9 / 2
 
@@ -57,10 +56,13 @@ class UpdateTimer:
         if self._trained is not self._held:
             gathered = [np.where(x.zero == 3, *x2) for x2 in zip(self._held, gathered, strict=True)]
         gathers_fp8 = job.fp8 * (x.zero == 1) * (job.software.fp8_recipe != "mxfp8")
-        gather = collective(gathered, job.value_bytes - gathers_fp8)
-        # ZeRO 0 all-reduces. From 2 on every micro-batch reduces, and at 3 also gathers twice.
-        back = exposed(reduce * (1 + (x.zero == 0)) + gather * (x.zero == 3), passes.backward)
-        forth = exposed(gather * (x.zero > 0), passes.forward)
+        gather = collective(gathered, job.value_bytes - gathers_fp8 * np.logical_not(job.muon))
+        # ZeRO 0 and Muon all-reduce. From 2 on every micro-batch reduces, and at 3 also gathers
+        # twice. Muon gathers within its step, where nothing hides that.
+        all_reduces = np.logical_or(x.zero == 0, job.muon)
+        back = exposed(reduce * (1 + all_reduces) + gather * (x.zero == 3), passes.backward)
+        gather = gather * (x.zero > 0)
+        forth = np.where(job.muon, gather, exposed(gather, passes.forward))
         # FSDP clears a bucket for each layer's gradients, and copies them into it.
         copied_bytes = (job.value_bytes + 2 * job.grad_bytes) * sum(self._trained) * (x.zero >= 2)
         back = back + copied_bytes / (job.memory_bytes_per_second * c.memory_efficiency)
@@ -76,28 +78,8 @@ class UpdateTimer:
         moved_bytes = self._updated * update_bytes + 4 * job.grad_bytes * gradients
         seconds = moved_bytes / (job.memory_bytes_per_second * c.memory_efficiency)
         if np.any(job.muon):
-            flops = [self._orthogonalizing_flops(kind.ops) for kind in job.stack.kinds]
-            most = summed(self._stages.layers, flops).max(axis=0)
-            seconds = seconds + job.muon * most / gemm_flops_per_second(job, c)
+            seconds = seconds + job.muon * orthogonalizing_seconds(shard, self._stages, c)
         return seconds
-
-    def _orthogonalizing_flops(self, ops: list[Op]) -> Number:
-        """Return one GPU's share of Muon's iterations. Each tp rank runs them on whole matrices."""
-        shard, total = self._shard, 0
-        for op in ops:
-            if isinstance(op, Linear):
-                widths = op.input.width, op.output.width
-                short, long = np.minimum(*widths), np.maximum(*widths)
-                count, replicas = op.trained, shard.replicas
-                if op.input.rows == ROUTED:
-                    count, replicas = (
-                        count * local_experts(shard, op.experts),
-                        shard.expert_replicas,
-                    )
-                count = count / np.where(shard.layouts.zero > 0, replicas, 1)
-                # X times its transpose, the square of that, and their sum times X.
-                total = total + count * short * short * (4.0 * long + 2 * short)
-        return NEWTON_SCHULZ_STEPS * total
 
     def offload_seconds(self) -> Number:
         return self._updated * host_update_seconds(self._shard, self._c)

@@ -12,6 +12,7 @@ from configurator.megatron.architecture_support import first_releases, gpu_packa
 from configurator.megatron.releases import NEWEST, at_least, releases_from, series
 from configurator.megatron.support import rope_substitutions
 from configurator.recipes.kernels import precision_refusals
+from configurator.recipes.muon import OVERLAP_SINCE, overlaps_gradients, uses_muon
 from configurator.recipes.schema import Layout, Recipe
 
 
@@ -90,11 +91,33 @@ def _feature_notes(recipe: Recipe) -> list[str]:
     return present(notes)
 
 
-def model_notes(recipe: Recipe) -> list[str]:
-    """Return what to know about the layers and the features before a launch on GPUs."""
-    if recipe.cluster.gpu.is_cpu:
+def muon_fixes(recipe: Recipe) -> tuple[str, ...]:
+    """Return the modules of fixes that a job of Megatron-LM or Bridge carries for its optimizer."""
+    return ("muon_fixes",) if uses_muon(recipe) else ()
+
+
+def _muon_notes(recipe: Recipe) -> list[str]:
+    launch = recipe.launch
+    if not uses_muon(recipe) or launch.engine == "megatron-core":  # ours has its own
         return []
-    notes = _feature_notes(recipe)
+    package = "pip install emerging-optimizers==0.3.0"
+    if not launch.has_megatron("0.18"):
+        package = f"its git tag v0.1.0 under Megatron 0.16 and 0.17, and from 0.18 on {package}"
+    waits = not (overlaps_gradients(recipe) or recipe.cluster.gpu.is_cpu)
+    notes = {
+        f"Muon needs NVIDIA's emerging-optimizers: {package}.": True,
+        f"With megatron={OVERLAP_SINCE}, Muon's gradients travel during the backward pass.": waits
+        and recipe.layout.dp * recipe.layout.cp > 1,
+    }
+    return present(notes)
+
+
+def model_notes(recipe: Recipe) -> list[str]:
+    """Return what to know about the layers, the features and the optimizer before a launch."""
+    notes = _muon_notes(recipe)
+    if recipe.cluster.gpu.is_cpu:
+        return notes
+    notes += _feature_notes(recipe)
     if packages := [*gpu_packages(recipe).values(), *_libraries(recipe)]:
         notes.append(f"Beside Transformer Engine, the job needs {', '.join(packages)}.")
     if later := release_with_more_layouts(recipe):

@@ -31,8 +31,10 @@ from configurator.recipes.schema import Recipe
 from configurator.train import shifted_state
 from configurator.train.disks import host_group, writes_for_others
 from configurator.train.model_origin import Files, write_files
+from configurator.train.muon import Muon
 from configurator.train.shards import (
     MOMENTS,
+    State,
     Weight,
     adams_of,
     local_states,
@@ -47,6 +49,9 @@ log = logging.getLogger("configurator")
 
 def _make_state(optimizer: Any, steps: int) -> None:
     """Adam makes its state at its first step, but a save or a load may come before that."""
+    if isinstance(optimizer, Muon):
+        optimizer.set_steps(steps)
+        return
     for adam in (x for part in optimizer_parts(optimizer) for x in adams_of(part)):
         for group in adam.param_groups:
             is_torchs = isinstance(adam, torch.optim.Adam | torch.optim.AdamW)
@@ -61,19 +66,29 @@ def _make_state(optimizer: Any, steps: int) -> None:
                     state["step"] = torch.tensor(float(steps))
 
 
+def _states(optimizer: Any, weights: Sequence[Weight]) -> Iterator[State]:
+    if isinstance(optimizer, Muon):
+        return optimizer.local_states()
+    return local_states(optimizer, weights)
+
+
+def _loss_scalers(optimizer: Any) -> list[Any]:
+    parts = [] if isinstance(optimizer, Muon) else optimizer_parts(optimizer)
+    return [scaler for part in parts if (scaler := getattr(part, "grad_scaler", None))]
+
+
 def loss_scale_of(optimizer: Any) -> LossScale | None:
-    scaler = getattr(optimizer_parts(optimizer)[0], "grad_scaler", None)
-    if scaler is None:
+    if not (scalers := _loss_scalers(optimizer)):
         return None
-    state = scaler.state_dict()
+    state = scalers[0].state_dict()
     return LossScale(**state | {"scale": float(state["scale"])})
 
 
 def _boxes_to_write(chunks: Sequence[Any], optimizer: Any) -> Iterator[Box]:
     weights = [weight for weight in local_weights(chunks) if not weight.is_copy]
     yield from (box for weight in weights if weight.is_mine for box in weight.boxes)
-    for weight, start, master, moments, is_replicated in local_states(optimizer, weights):
-        if weight.is_mine or not is_replicated:
+    for weight, start, master, moments, is_replicated in _states(optimizer, weights):
+        if not weight.is_copy and (weight.is_mine or not is_replicated):
             if master.dtype != weight.tensor.dtype:
                 yield from weight.cut(MASTER_PREFIX, master, start)
             for name, values in moments.items():
@@ -201,7 +216,7 @@ def load_optimizer(
     # After fp32 training there are no masters, and the weights stand in.
     has_masters = any(key.startswith(MASTER_PREFIX) for key in stored.tensors)
     replicated = []
-    for state in local_states(optimizer, local_weights(chunks)):
+    for state in _states(optimizer, local_weights(chunks)):
         tensors = {f"{STATE_PREFIX}{name}.": values for name, values in state.moments.items()}
         tensors[MASTER_PREFIX if has_masters else ""] = state.master
         for prefix, values in tensors.items():
@@ -213,8 +228,8 @@ def load_optimizer(
                         stored.read_into(box)
     for weight, values in replicated:
         _share_with_replicas(weight, values)
-    for part in optimizer_parts(optimizer):
-        if progress.loss_scale and (scaler := getattr(part, "grad_scaler", None)):
+    for scaler in _loss_scalers(optimizer):
+        if progress.loss_scale:
             scale = torch.tensor([progress.loss_scale.scale])
             scaler.load_state_dict(vars(progress.loss_scale) | {"scale": scale})
 

@@ -13,7 +13,9 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.transformer.module import Float16Module
 
 from configurator.megatron.settings import megatron_config, section_of
+from configurator.recipes.muon import uses_muon
 from configurator.recipes.schema import Recipe
+from configurator.train.muon import Muon
 
 # torch's default. Megatron's is 2**32, and wastes its first steps on coming down.
 INITIAL_LOSS_SCALE = 2.0**16
@@ -32,12 +34,20 @@ def replicated(recipe: Recipe, config: Any, chunks: Sequence[Any]) -> list[Any]:
     ]
 
 
-def optimizer_for(recipe: Recipe, config: Any, replicas: Sequence[Any]) -> Any:
-    """Build the optimizer, and tell the schedules how to scale losses and finish gradients."""
+def _adamw(recipe: Recipe, config: Any, replicas: Sequence[Any]) -> Any:
     fields = section_of(megatron_config(recipe), "optimizer")
     fields |= {"params_dtype": config.params_dtype, "initial_loss_scale": INITIAL_LOSS_SCALE}
-    settings, ddp = OptimizerConfig(**fields), replicas[0].ddp_config
-    optimizer = get_megatron_optimizer(settings, list(replicas), use_gloo_process_groups=False)
+    settings = OptimizerConfig(**fields)
+    return get_megatron_optimizer(settings, list(replicas), use_gloo_process_groups=False)
+
+
+def optimizer_for(recipe: Recipe, config: Any, replicas: Sequence[Any]) -> Any:
+    """Build the optimizer, and tell the schedules how to scale losses and finish gradients."""
+    ddp = replicas[0].ddp_config
+    if uses_muon(recipe):
+        optimizer = Muon(recipe, [replica.module for replica in replicas])
+    else:
+        optimizer = _adamw(recipe, config, replicas)
 
     def of_each(method: str) -> Any:
         methods = [getattr(replica, method) for replica in replicas]
