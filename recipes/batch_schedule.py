@@ -1,12 +1,14 @@
-"""A global batch that changes during a run, as a list of [tokens, gbs]."""
+"""A global batch that grows during a run, as a list of [tokens, gbs]."""
 
 import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from configurator.fields import FieldError
 from configurator.recipes.limits import MAX_BATCH
 
 MAX_PHASES = 64
+ENDLESS_TOKENS = 10**30  # more than any run has
 # From that many tokens on, each step takes that batch, as in Megatron's step batch size schedule.
 BatchSchedule = tuple[tuple[int, ...], ...]
 
@@ -16,18 +18,28 @@ class Phase(NamedTuple):
     steps: int
 
 
-def check_batch_schedule(schedule: BatchSchedule, gbs: int) -> None:
-    """Refuse a schedule that does not start with the run, or does not end at `gbs`."""
+def check_batch_schedule(schedule: BatchSchedule, gbs: int, seq: int) -> None:
+    """Refuse a schedule that Megatron would, or that does not end at `gbs`."""
     if len(schedule) > MAX_PHASES or any(len(entry) != 2 for entry in schedule):
         raise FieldError(
             f"batch_schedule must be a list of at most {MAX_PHASES} pairs [tokens,gbs], such as "
             "[[0,256],[10B,512]]."
         )
-    starts = [start for start, _ in schedule]
-    if starts[0] != 0 or any(a >= b for a, b in itertools.pairwise(starts)):
-        raise FieldError("batch_schedule must start at 0 tokens, and its tokens must rise.")
     if not all(1 <= batch <= MAX_BATCH for _, batch in schedule):
         raise FieldError(f"batch_schedule must have batches from 1 to {MAX_BATCH:,}.")
+    if schedule[0][0] != 0:
+        raise FieldError("batch_schedule must start at 0 tokens, as in [[0,256],[10B,512]].")
+    for (start, batch), (next_start, next_batch) in itertools.pairwise(schedule):
+        if next_start // seq <= start // seq:
+            raise FieldError(
+                f"batch_schedule goes from {start:,} to {next_start:,} tokens, but must rise by a "
+                f"sequence of {seq:,} at least. Billions are written as in 10B."
+            )
+        if next_batch < batch:
+            raise FieldError(
+                f"batch_schedule goes from a batch of {batch} down to {next_batch}, but may only "
+                "grow: Megatron stops at a smaller batch. Resume with another gbs instead."
+            )
     if schedule[-1][1] != gbs:
         raise FieldError(
             f"gbs={gbs} must be the last batch of batch_schedule, {schedule[-1][1]}. Change the "
@@ -45,3 +57,17 @@ def phases_of(schedule: BatchSchedule, seq: int, tokens: int) -> tuple[Phase, ..
             phases.append(Phase(gbs, steps))
             done += steps * gbs
     return tuple(phases)
+
+
+def phases_within(phases: Iterable[Phase], steps_done: int, last_step: int) -> tuple[Phase, ...]:
+    """Return the parts of the phases from after one step up to another."""
+    start, parts = 0, []
+    for gbs, steps in phases:
+        if (own := min(start + steps, last_step) - max(start, steps_done)) > 0:
+            parts.append(Phase(gbs, own))
+        start += steps
+    return tuple(parts)
+
+
+def samples_in(phases: Iterable[Phase]) -> int:
+    return sum(gbs * steps for gbs, steps in phases)

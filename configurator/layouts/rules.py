@@ -17,6 +17,7 @@ from configurator.layouts.architecture_rules import (
 )
 from configurator.layouts.columns import ALL_LAYERS, FULL, NONE, Column, Layouts
 from configurator.layouts.feature_rules import FEATURE_RULES
+from configurator.layouts.packing_rules import PACKING_RULES
 from configurator.layouts.rule import Rule as Rule
 from configurator.layouts.rule import data_parallel as data_parallel
 from configurator.layouts.rule import divides
@@ -28,8 +29,9 @@ from configurator.recipes.schema import Recipe
 _FP8_MULTIPLE = 16  # cuBLAS takes rows of whole 16 bytes
 
 
-def microbatches(r: Recipe, x: Layouts) -> Column:
-    return np.asarray(r.training.gbs // (x.mbs * data_parallel(r.cluster.gpus, x)))
+def _microbatches(r: Recipe, x: Layouts) -> Column:
+    """Return those of a step, or under a batch schedule what divides those of every step."""
+    return np.asarray(r.training.batch_divisor // (x.mbs * data_parallel(r.cluster.gpus, x)))
 
 
 def _blocks(r: Recipe, role: str) -> list[Block]:
@@ -229,8 +231,15 @@ RULES = (
     Rule(
         "batch",
         (*_GRID, "mbs"),
-        lambda r, x: r.training.gbs % (x.mbs * data_parallel(r.cluster.gpus, x)) == 0,
-        "gbs={training.gbs} must be a multiple of mbs={mbs} x dp={dp}",
+        lambda r, x: r.training.batch_divisor % (x.mbs * data_parallel(r.cluster.gpus, x)) == 0,
+        "{training.batch_in_words} must be a multiple of mbs={mbs} x dp={dp}",
+    ),
+    Rule(
+        "cuda_graphs_batch",
+        ("cuda_graphs",),
+        lambda r, x: (x.cuda_graphs == 0) | (not r.training.batch_grows),
+        "cuda_graphs=true cannot go with batch_schedule: Megatron captures the graphs once, for "
+        "the micro-batches of the first step",
     ),
     Rule(
         "sequence_parallel_tp",
@@ -290,8 +299,9 @@ RULES = (
     Rule(
         "interleaving_batch",
         (*_GRID, "mbs", "vpp"),
-        lambda r, x: (x.vpp == 1) | (microbatches(r, x) % x.pp == 0),
-        "with vpp={vpp}, gbs={training.gbs} must be a multiple of mbs={mbs} x dp={dp} x pp={pp}",
+        lambda r, x: (x.vpp == 1) | (_microbatches(r, x) % x.pp == 0),
+        "with vpp={vpp}, {training.batch_in_words} must be a multiple of mbs={mbs} x dp={dp} x "
+        "pp={pp}",
     ),
     Rule(
         "fsdp_pipeline",
@@ -313,6 +323,7 @@ RULES = (
     ),
     *ARCHITECTURE_RULES,
     *FEATURE_RULES,
+    *PACKING_RULES,
 )
 
 

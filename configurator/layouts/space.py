@@ -53,7 +53,7 @@ class Space:
             **dict.fromkeys(("tp", "pp", "cp"), degrees),
             **dict.fromkeys(("ep", "etp"), expert_degrees),
             "vpp": range(1, recipe.model.layers // 2 + 2),
-            "mbs": divisors(recipe.training.gbs),
+            "mbs": divisors(recipe.training.batch_divisor),
             "zero": (0, 1),
             "sequence_parallel": (0, 1),
             "recompute": range(len(RECOMPUTE_MODES)),

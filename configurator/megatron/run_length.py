@@ -12,11 +12,13 @@ SHORTENED_SYNTHETIC_STEPS = 1000
 
 
 def steps_to_run(recipe: Recipe) -> int:
+    """Return the steps that Megatron indexes the data for. A branch needs its trunk's order."""
     training = recipe.training
-    entries = training.steps * training.gbs * max(training.seq // 2048, 1)
-    if training.data or entries <= MAX_SYNTHETIC_INDEX_ENTRIES:
-        return training.steps
-    return min(training.steps, SHORTENED_SYNTHETIC_STEPS)
+    steps = training.trunk_steps
+    entries = training.samples_after(steps) * max(training.seq // 2048, 1)
+    if not training.data and entries > MAX_SYNTHETIC_INDEX_ENTRIES:
+        steps = min(steps, SHORTENED_SYNTHETIC_STEPS)
+    return max(steps, training.steps) if training.branch else steps
 
 
 def data_split(recipe: Recipe) -> tuple[int, int, int]:

@@ -13,7 +13,9 @@ from configurator.layouts.splits import is_even
 from configurator.megatron import feature_settings as features
 from configurator.megatron import layer_patterns, pairs, run_length
 from configurator.megatron.architecture_settings import ARCHITECTURE, frequency_setting
+from configurator.megatron.muon_settings import muon_config
 from configurator.megatron.releases import at_least
+from configurator.megatron.schedule_settings import BRANCH, GROWING_BATCH, RATE_SCHEDULE, RUN_LENGTH
 from configurator.megatron.setting import TRANSFORMER, Config, FlagValues, Setting
 from configurator.recipes.kernels import kernels_of
 from configurator.recipes.schema import Model, Recipe
@@ -226,7 +228,12 @@ LAYOUT = (
     _of_experts("expert_model_parallel_size", "layout.ep"),
     _of_experts("expert_tensor_parallel_size", "layout.etp"),
     Setting("micro_batch_size", "layout.mbs", sections="train"),
-    Setting("global_batch_size", lambda r: r.training.gbs, sections="train"),
+    Setting(
+        "global_batch_size",
+        lambda r: r.training.gbs,
+        sections="train",
+        codec=_only_if("--global-batch-size", lambda c: not c["step_batch_size_schedule"]),
+    ),
     # Bridge turns these on in both sections if either has them.
     Setting("use_distributed_optimizer", None, sections="optimizer ddp"),
     Setting("overlap_grad_reduce", "kernels.dp_overlap", sections="ddp"),
@@ -313,12 +320,12 @@ def _log_interval(recipe: Recipe) -> int:
 
 
 RUN = (
-    _of_run("train_iters", run_length.steps_to_run, "train"),
-    _of_run("lr_decay_iters", lambda r: r.training.steps, "scheduler"),
+    *RUN_LENGTH,
+    *GROWING_BATCH,
+    *BRANCH,
     _of_run("lr", lambda r: r.training.lr, "optimizer"),
     _of_run("min_lr", _min_lr, "optimizer"),
-    _of_run("lr_decay_style", lambda r: r.training.schedule.decay, "scheduler"),
-    _of_run("lr_warmup_iters", lambda r: r.training.schedule.warmup_steps, "scheduler"),
+    *RATE_SCHEDULE,
     _of_run("adam_beta1", "training.optimizer.beta1", "optimizer"),
     _of_run("adam_beta2", "training.optimizer.beta2", "optimizer"),
     _of_run("adam_eps", "training.optimizer.eps", "optimizer"),
@@ -373,6 +380,7 @@ def megatron_config(recipe: Recipe) -> Config:
         "qk_layernorm": config["qk_layernorm"] and not config["qk_l2_norm"],
         **pairs.position_config(recipe.model, recipe.launch.megatron),
         **pairs.zero_config(layout.zero),
+        **muon_config(recipe),
         **pairs.recompute_config(layout.recompute, layout.recompute_layers),
     }
 

@@ -1,7 +1,7 @@
 """The plan: candidates in order, each a complete recipe with its estimate."""
 
 from dataclasses import dataclass, field, replace
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
@@ -24,10 +24,21 @@ MOST_FAILURES = 100  # of layouts whose flags are read back with extra_args, bef
 Top = Annotated[int, Range(1, 10**6)]
 
 
+class TimedPhase(NamedTuple):
+    gbs: int
+    steps: int
+    step_seconds: float
+
+    @property
+    def days(self) -> float:
+        return self.steps * self.step_seconds / SECONDS_PER_DAY
+
+
 @dataclass(frozen=True)
 class Candidate:
     recipe: Recipe
     _estimate: Estimate = field(repr=False)
+    _phase_seconds: tuple[float, ...] = field(default=(), repr=False)  # under a batch schedule
 
     @property
     def name(self) -> str:
@@ -39,6 +50,7 @@ class Candidate:
 
     @property
     def step_seconds(self) -> float:
+        """At `gbs`, which is the last batch of a batch schedule."""
         return self._estimate.step_seconds
 
     @property
@@ -65,8 +77,15 @@ class Candidate:
         return step_seconds_at_peak(self.recipe) / self.step_seconds
 
     @property
+    def phases(self) -> tuple[TimedPhase, ...]:
+        """The batches of the run in their order. There is one, without a batch schedule."""
+        phases = self.recipe.training.phases
+        seconds = self._phase_seconds or [self.step_seconds] * len(phases)
+        return tuple(TimedPhase(*x, each) for x, each in zip(phases, seconds, strict=True))
+
+    @property
     def days(self) -> float:
-        return self.recipe.training.steps * self.step_seconds / SECONDS_PER_DAY
+        return sum(phase.days for phase in self.phases)
 
 
 @dataclass(frozen=True)
@@ -81,8 +100,13 @@ class Plan:
 
 
 def _candidates(recipes: list[Recipe], calibration: Calibration) -> tuple[Candidate, ...]:
-    estimates = estimate(recipes, calibration, launched_job(recipes[0]))
-    return tuple(map(Candidate, recipes, estimates))
+    job, training = launched_job(recipes[0]), recipes[0].training
+    phases = training.phases if training.batch_grows else ()
+    by_phase = [estimate(recipes, calibration, replace(job, gbs=x.gbs)) for x in phases]
+    return tuple(
+        Candidate(recipes[row], own, tuple(each[row].step_seconds for each in by_phase))
+        for row, own in enumerate(estimate(recipes, calibration, job))
+    )
 
 
 def candidate_of(recipe: Recipe, calibration: Calibration) -> Candidate:

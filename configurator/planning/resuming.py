@@ -4,10 +4,14 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from configurator.engines.megatron_saving import SCHEDULE_OVERRIDES
+from configurator.errors import InputError
 from configurator.files.checkpoint_folders import FIXED_IN_A_RUN, model_differences
 from configurator.planning.differences import Differences, differences, is_among
+from configurator.planning.schedules import jump_of_rate, require_stable_trunk
 from configurator.recipes.schema import Recipe
 
+# With another of these, our trainer goes on from a checkpoint only if it is named by resume=.
+FIXED_IN_OUR_RUNS = (*FIXED_IN_A_RUN, "mode", "branch")
 # Megatron's buckets hold 40M parameters, or 1M for each rank that reduces them if that is more.
 _RANKS_OF_SMALLEST_BUCKET = 40
 _TIED_TO_OPTIMIZER_STATE = (
@@ -15,7 +19,11 @@ _TIED_TO_OPTIMIZER_STATE = (
     *("layout.mtp_before_loss", "kernels.dp_overlap", "model.padded_vocab"),
 )
 # Megatron's scheduler asserts that these are as they were saved. It counts in samples.
-_CHECKED_BY_SCHEDULER = ("training.lr", "training.schedule", "training.optimizer.weight_decay")
+_CHECKED_BY_SCHEDULER = (
+    *("training.lr", "training.optimizer.weight_decay"),
+    *(f"training.schedule.{x}" for x in ("warmup_steps", "decay", "min_lr_fraction")),
+)
+_ADAPTERS = ("training.lora_rank", "training.lora_targets")
 # These change the types of what Megatron stores, or the class of optimizer that stores it.
 _STORED_FORMATS = (
     *(f"training.{x}" for x in ("precision", "grad_precision", "optimizer_state_precision")),
@@ -44,8 +52,21 @@ def resumption(saved: Recipe, resumed: Recipe) -> Resumption:
         return Resumption("unknown", ["going between Megatron-LM and Bridge is not tested"])
     if len(engines) > 1:
         return Resumption("no", [f"engine={resumed.launch.engine} cannot read their format"])
+    if "lora" in (saved.training.mode, resumed.training.mode) and (
+        names := _among(changed, ("training.mode", *_ADAPTERS))
+    ):
+        return Resumption("no", [f"those of LoRA hold only its adapters, and {names} changes them"])
+    is_branch = bool(resumed.training.branch) and "training.branch" in changed
+    if is_branch:
+        try:
+            require_stable_trunk(saved.training, resumed.training)
+        except InputError as error:
+            return Resumption("no", [str(error).removesuffix(".")])
+        # A branch names its checkpoint, and brings its own schedule.
+        named = ("training.branch", "training.schedule", "training.checkpoints.folder")
+        changed = {path: x for path, x in changed.items() if not is_among(path, named)}
     if engines == {"megatron-core"}:
-        found = _under_our_trainer(changed)
+        found = Resumption("yes") if is_branch else _under_our_trainer(saved, resumed, changed)
     elif saved.launch.entrypoint or resumed.launch.entrypoint:
         return Resumption("unknown", ["a script of your own saves and loads them"])
     elif saved.launch.runs_megatron:
@@ -60,14 +81,33 @@ def resumption(saved: Recipe, resumed: Recipe) -> Resumption:
     if "training.tokenizer" in changed and found.verdict in ("yes", "with_steps"):
         caveat = "they load, but with another tokenizer the tokens may mean something else"
         return Resumption("unknown", [caveat, *found.reasons])
+    if not is_branch and found.verdict in ("yes", "with_steps"):
+        found = _with_steps(found, _stable_checkpoints_only(saved, resumed))
     if "training.checkpoints.folder" in changed and found.verdict in ("yes", "with_steps"):
         move = "the second job looks in another folder, so move them there"
-        return Resumption("with_steps", [*found.reasons, move])
+        return _with_steps(found, [move])
     return found
 
 
-def _under_our_trainer(changed: Differences) -> Resumption:
-    if fixed := _among(changed, [f"training.{name}" for name in FIXED_IN_A_RUN]):
+def _with_steps(found: Resumption, steps: Sequence[str]) -> Resumption:
+    return Resumption("with_steps", [*found.reasons, *steps]) if steps else found
+
+
+def _stable_checkpoints_only(saved: Recipe, resumed: Recipe) -> list[str]:
+    """Say which checkpoints the second job's wsd goes on from, if not from all."""
+    before, now = saved.training, resumed.training
+    starts = [x.steps - x.decay_steps for x in (before, now)]
+    if not jump_of_rate(before, now, before.steps):
+        return []
+    last = min(starts) if before.is_stable_after(starts[0]) else before.schedule.warmup_steps
+    return [f"use a checkpoint up to step {last:,}, since the learning rate would jump after it"]
+
+
+def _under_our_trainer(saved: Recipe, resumed: Recipe, changed: Differences) -> Resumption:
+    if saved.training.optimizer.name != resumed.training.optimizer.name:
+        step = "another optimizer has no state there, so add resume= and load_optimizer=false"
+        return Resumption("with_steps", [step])
+    if fixed := _among(changed, [f"training.{name}" for name in FIXED_IN_OUR_RUNS]):
         return Resumption("with_steps", [f"with another {fixed}, name them with resume="])
     return Resumption("yes")
 
@@ -76,6 +116,11 @@ def _under_megatron(saved: Recipe, resumed: Recipe, changed: Differences) -> Res
     zeros = saved.layout.zero, resumed.layout.zero
     if (zeros[0] > 1) != (zeros[1] > 1):
         return Resumption("no", ["zero=2 and 3 save in another format than zero=0 and 1"])
+    if "training.optimizer.name" in changed:
+        return Resumption("no", ["they hold the state of another optimizer"])
+    if saved.training.is_on_chats != resumed.training.is_on_chats:
+        reason = "the job would count on from the other mode's steps and samples; use init="
+        return Resumption("no", [reason])
     if _stores_half_masters(saved) != _stores_half_masters(resumed):
         halves = "optimizer_state_precision=bf16 stores only the low half of each master weight"
         return Resumption("no", [f"{halves}, and the other job stores all of it"])
@@ -85,6 +130,8 @@ def _under_megatron(saved: Recipe, resumed: Recipe, changed: Differences) -> Res
         tuple(x for x in job.launch.extra_args if x != override) for job in (saved, resumed)
     }
     untested = _among(changed, [*_STORED_FORMATS, *["launch.extra_args"] * (len(arguments) > 1)])
+    if saved.training.optimizer.name == "muon":  # whose state is dealt out by whole matrices
+        untested = untested or tied or _among(changed, ["layout.dp", "layout.cp"])
     if tied and zeros != (1, 1):
         untested = untested or tied
     if untested:
@@ -98,7 +145,7 @@ def _under_megatron(saved: Recipe, resumed: Recipe, changed: Differences) -> Res
             "step, as docs/checkpoints.md says"
         )
     schedule = _among(changed, _CHECKED_BY_SCHEDULER) or _other_samples(saved, resumed)
-    if schedule and override not in resumed.launch.extra_args:
+    if schedule and not (resumed.training.branch or override in resumed.launch.extra_args):
         steps.append(f"Megatron refuses another {schedule} unless extra_args has {override}")
     return Resumption("with_steps" if steps else "yes", steps)
 
@@ -116,7 +163,7 @@ def _bucket_ranks(recipe: Recipe) -> int:
 
 def _other_samples(saved: Recipe, resumed: Recipe) -> str:
     lengths = {
-        (x.steps * x.gbs, x.schedule.warmup_steps * x.gbs)
+        (x.samples_after(x.steps), x.samples_after(x.schedule.warmup_steps))
         for x in (saved.training, resumed.training)
     }
     return "number of samples in the run or its warm-up" if len(lengths) > 1 else ""

@@ -18,30 +18,33 @@ LOADER_WORKERS = 2
 
 
 class _Shares(Dataset[Sample | InputError]):
-    """This replica's samples of the global batch that starts at a given sample."""
+    """This replica's part of a global batch, which is given as a range of samples."""
 
     def __init__(self, samples: Dataset[Sample], recipe: Recipe) -> None:
-        self.samples, layout = samples, recipe.layout
-        places = np.arange(recipe.training.gbs).reshape(-1, layout.dp, layout.mbs)
-        self.places = places[:, parallel_state.get_data_parallel_rank()].flatten().tolist()
+        self.samples, self.layout = samples, recipe.layout
+        self.replica = parallel_state.get_data_parallel_rank()
+        self.gbs = recipe.training.gbs
 
-    def __getitem__(self, first_sample: int) -> Sample | InputError:
+    def __getitem__(self, batch: range) -> Sample | InputError:
+        if isinstance(batch, int):
+            batch = range(batch, batch + self.gbs)
+        places = np.reshape(batch, (-1, self.layout.dp, self.layout.mbs))[:, self.replica]
         try:
-            own = [self.samples[first_sample + place] for place in self.places]
+            own = [self.samples[place] for place in places.flatten().tolist()]
         except InputError as error:
             return error  # the loader would bury a raised one in a traceback
         return {name: np.stack([sample[name] for sample in own]) for name in own[0]}
 
 
 def microbatches(
-    samples: Dataset[Sample], recipe: Recipe, first_samples: Iterable[int], device: torch.device
+    samples: Dataset[Sample], recipe: Recipe, batches: Iterable[range], device: torch.device
 ) -> Generator[list[Batch], None, None]:
     """Yield the micro-batches of each global batch, on the device. Closing it ends the workers."""
     rank = os.getpid()
     loader = DataLoader(
         _Shares(samples, recipe),
         batch_size=None,
-        sampler=first_samples,
+        sampler=batches,
         # Arrays go through a pipe; tensors would need shared memory, which containers limit.
         collate_fn=lambda share: share,
         num_workers=LOADER_WORKERS,
