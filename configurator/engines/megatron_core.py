@@ -14,7 +14,9 @@ from configurator.engines.environment import ENVIRONMENT_RULES, environment
 from configurator.engines.megatron_data import names_text, tokenizer_obstacles
 from configurator.engines.megatron_models import model_notes, model_refusals, runs_faithfully
 from configurator.engines.megatron_saving import HOST_RULES
+from configurator.layouts.packing_rules import packing_notes
 from configurator.layouts.rules import RULES, Rule
+from configurator.layouts.software import overlaps_tp_of
 from configurator.megatron.architecture_support import model_at_length, present
 from configurator.megatron.support import core_obstacles, core_substitutions, exact_release_hints
 from configurator.recipes.schema import Recipe
@@ -22,6 +24,14 @@ from configurator.recipes.schema import Recipe
 _NOT_ON_PATH = (
     "configure is not on PATH. Activate the environment that llm-configurator is installed in, "
     'or install it with its trainer: pip install ".[train]", in a clone'
+)
+_NO_TP_OVERLAP = (
+    "Under cp, packs differ in length, so our trainer cannot overlap the traffic of tp. "
+    "A step may take longer than estimated."
+)
+_NO_LORA = (
+    "mode=lora needs engine=bridge, on GPUs: our trainer has no adapters. "
+    "With mode=sft it trains all the weights"
 )
 _OWN_RULES = (
     Rule(
@@ -60,6 +70,7 @@ def support(recipe: Recipe) -> Support:
         f"precision={training.precision} needs engine=megatron-lm": training.is_quantized,
         # Transformer Engine's Adam then packs its state, and our checkpoints hold it plain.
         f"optimizer_state_precision={moments} needs engine=megatron-lm": moments != "fp32",
+        _NO_LORA: training.mode == "lora",
         "sparse attention needs engine=megatron-lm and GPUs": recipe.model.indexer,
     }
     of_model = core_obstacles(model_at_length(recipe))
@@ -75,11 +86,18 @@ def support(recipe: Recipe) -> Support:
     return Support(tuple(core_substitutions(recipe)), (), (*warnings, *exact_release_hints(recipe)))
 
 
+def refusals(recipe: Recipe) -> list[str]:
+    return model_refusals(recipe) + present({_NO_LORA: recipe.training.mode == "lora"})
+
+
 def plan_notes(recipe: Recipe) -> list[str]:
     if recipe.cluster.gpu.is_cpu:
         return []
+    grows = recipe.training.is_on_chats and recipe.layout.cp > 1
     return [
         *model_notes(recipe),
+        *packing_notes(recipe),
+        *present({_NO_TP_OVERLAP: grows and overlaps_tp_of(recipe)}),
         "Our trainer has not run on a GPU yet. engine=megatron-lm runs NVIDIA's own scripts.",
     ]
 
@@ -88,7 +106,7 @@ ENGINE = Engine(
     rules=(*_OWN_RULES, *RULES, *ENVIRONMENT_RULES, *HOST_RULES),
     support=support,
     command=command,
-    refusals=model_refusals,
+    refusals=refusals,
     search_values=lambda _: {"cuda_graphs": (False,)},
     plan_notes=plan_notes,
     suits_release=runs_faithfully,

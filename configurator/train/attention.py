@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -57,16 +59,19 @@ class TorchAttention(nn.Module):
         # True where a key is padding. Cross attention gets the queries' mask before it.
         attention_mask: torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None,
         attention_bias: torch.Tensor | None = None,
+        packed_seq_params: Any = None,
         **_: Any,
     ) -> torch.Tensor:
+        group = parallel_state.get_context_parallel_group()
+        if packed_seq_params is not None:
+            return self._within_conversations(query, key, value, packed_seq_params, group)
         if isinstance(attention_mask, tuple):
             attention_mask = attention_mask[1]
-        group = parallel_state.get_context_parallel_group()
         if group.size() > 1:
             key, value = _whole_sequence(key, group), _whole_sequence(value, group)
         is_plain = group.size() == 1 and self.keys_before is None and self.softmax_offset is None
         if self.causal and attention_bias is None and not is_plain:
-            return self._in_blocks(query, key, value, group)
+            return self._in_blocks(query, key, value, group, len(key))
         mask = None if attention_mask is None else ~attention_mask
         if attention_bias is not None:
             if self.causal:
@@ -74,14 +79,44 @@ class TorchAttention(nn.Module):
             mask = attention_bias if mask is None else attention_bias.masked_fill(~mask, -torch.inf)
         return self._attend(query, key, value, mask)
 
-    def _in_blocks(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, group: Any
+    def _within_conversations(
+        self,
+        query: torch.Tensor,  # [tokens, heads, head size], as are the key and the value
+        key: torch.Tensor,
+        value: torch.Tensor,
+        boundaries: Any,
+        group: Any,
     ) -> torch.Tensor:
-        """Attend a block of queries at a time, so that no mask grows with the square of seq."""
-        reach = len(key) if self.keys_before is None else min(self.keys_before, len(key))
+        """Attend within each conversation of a packed row, which takes no mask between them."""
+        edges, cp = boundaries.cu_seqlens_q.tolist(), group.size()
+        if cp > 1:
+            order = torch.cat([own_packed_tokens(edges, rank, cp) for rank in range(cp)])
+            places = order.argsort().to(key.device)
+            gather = tensor_parallel.gather_from_sequence_parallel_region
+            key, value = (gather(x, group=group)[places] for x in (key, value))
+        lengths = [stop - start for start, stop in itertools.pairwise(edges)]
+        queries = torch.split(query[:, None], [length // cp for length in lengths])
+        keys, values = (torch.split(x[:, None], lengths) for x in (key, value))
+        outputs = []
+        for q, k, v in zip(queries, keys, values, strict=True):
+            sees_all = self.keys_before is None or len(k) <= self.keys_before + 1
+            if cp == 1 and sees_all and self.softmax_offset is None:
+                outputs.append(self._attend(q, k, v, None))
+            else:
+                outputs.append(self._in_blocks(q, k, v, group, boundaries.max_seqlen_q))
+        return torch.cat(outputs)[:, 0]
+
+    def _in_blocks(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, group: Any, longest: int
+    ) -> torch.Tensor:
+        """Attend a block of queries at a time, so that no mask grows with the square of seq.
+
+        All sequences of up to `longest` tokens take their masks from one tensor.
+        """
+        reach = longest if self.keys_before is None else min(self.keys_before, longest)
         pieces = _pieces_of(group.rank(), group.size()) if group.size() > 1 else (0,)
         length = len(query) // len(pieces)
-        block = min(QUERY_BLOCK, length)
+        block = min(QUERY_BLOCK, longest // (group.size() * len(pieces)))
         band = _band(block, reach, query.dtype, query.device)
         before = band.shape[1] - block
         key, value = (_for_each_head(x, query) for x in (key, value))
@@ -164,6 +199,14 @@ def own_tokens(sequences: torch.Tensor) -> torch.Tensor:
         return sequences
     pieces = sequences.chunk(2 * group.size(), dim=1)
     return torch.cat([pieces[n] for n in _pieces_of(group.rank(), group.size())], dim=1)
+
+
+def own_packed_tokens(edges: Sequence[int], rank: int, cp: int) -> torch.Tensor:
+    """Return a cp rank's places in a packed row: two pieces of each part between `edges`."""
+    if cp == 1:
+        return torch.arange(edges[-1])
+    parts = (torch.arange(*ends).view(2 * cp, -1) for ends in itertools.pairwise(edges))
+    return torch.cat([part[piece] for part in parts for piece in _pieces_of(rank, cp)])
 
 
 def _whole_sequence(own: torch.Tensor, group: Any) -> torch.Tensor:

@@ -7,7 +7,7 @@ import math
 import statistics
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,8 +27,10 @@ from configurator.train.data import build_corpus
 from configurator.train.disks import host_group
 from configurator.train.loading import microbatches
 from configurator.train.metrics import recording
+from configurator.train.model_origin import kept_files
 from configurator.train.models import build_chunks
 from configurator.train.objectives import Batch, Objective, take_mtp_losses
+from configurator.train.packs import packed_batch
 from configurator.train.session import Session
 from configurator.train.transformer_config import transformer_config
 
@@ -43,7 +45,6 @@ class Trainer:
         recipe, layout = self.recipe, self.recipe.layout
         self.on_gpu = not recipe.cluster.gpu.is_cpu
         self.device = torch.device(torch.cuda.current_device())
-        self.microbatches = recipe.microbatches
         with_engine = not without_transformer_engine.is_needed()
         if self.on_gpu and not with_engine:
             log.warning(
@@ -63,6 +64,9 @@ class Trainer:
         )
         self._seed_dropout()
         self.corpus = build_corpus(recipe, session.data_cache)
+        self.kept_files = (
+            {} if torch.distributed.get_rank() else kept_files(recipe, session.weights)
+        )
         host_group()  # now, since a save at a stop has little time
         config = transformer_config(recipe, with_engine=with_engine)
         if config.tp_comm_overlap:
@@ -113,19 +117,25 @@ class Trainer:
         firsts = range(first_sample, first_sample + count * gbs, gbs)
         return contextlib.closing(microbatches(dataset, self.recipe, firsts, self.device))
 
-    def _run_batch(self, own: list[Batch], *, learn: bool) -> float:
-        """One global batch through the pipeline; its mean loss, on every rank."""
+    def _run_batch(self, own: Sequence[Any], *, learn: bool) -> tuple[float, int]:
+        """Run one global batch through the pipeline, and return its mean loss on every rank.
+
+        With it comes the batch's weight among others: its answer tokens, or 1 if it is plain text.
+        """
+        seq, mbs, weight = self.recipe.training.seq, self.recipe.layout.mbs, 1
+        if self.recipe.training.is_on_chats:
+            (own, seq, weight), mbs = packed_batch(own, self.recipe.layout), 1
         results = get_forward_backward_func()(
             forward_step_func=self.objective,
             data_iterator=[iter(own) for _ in self.replicas],
             model=self.replicas,
-            num_microbatches=self.microbatches,
-            seq_length=self.recipe.training.seq,
-            micro_batch_size=self.recipe.layout.mbs,
+            num_microbatches=len(own),
+            seq_length=seq,
+            micro_batch_size=mbs,
             forward_only=not learn,
         )
         total, count = self._summed(sum(float(x["loss"]) for x in results), len(results))
-        return total / count
+        return total / count, weight
 
     def _summed(self, *numbers: float) -> list[float]:
         """Over all ranks."""
@@ -140,7 +150,8 @@ class Trainer:
             replica.zero_grad_buffer()
         self.optimizer.zero_grad()
         lr, scale = self.scheduler.get_lr({}), float(self.optimizer.get_loss_scale())
-        loss = self._run_batch(next(batches), learn=True)
+        own = next(batches)
+        loss, _ = self._run_batch(own, learn=True)
         updated, grad_norm, _ = self.optimizer.step()  # fp16 skips a step that overflowed
         grad_norm = float(grad_norm or 0) if updated else math.nan
         if updated and not math.isfinite(loss + grad_norm):
@@ -159,8 +170,8 @@ class Trainer:
         torch.cuda.synchronize()
         record = {"step": self.progress.step, "loss": loss, "lr": lr, "grad_norm": grad_norm}
         if self.recipe.model.mtp_layers:
-            own = take_mtp_losses()
-            total, count = self._summed(sum(own), len(own) * self.microbatches)
+            sums = take_mtp_losses()
+            total, count = self._summed(sum(sums), len(sums) * len(own))
             record["mtp_loss"] = total / count
         record["step_seconds"] = time.perf_counter() - started
         return record | ({"loss_scale": scale} if self.recipe.training.precision == "fp16" else {})
@@ -185,21 +196,27 @@ class Trainer:
         ):
             for replica in self.replicas:
                 replica.eval()
-            losses = [self._run_batch(own, learn=False) for own in batches]
+            losses, counts = zip(*(self._run_batch(x, learn=False) for x in batches), strict=True)
             for replica in self.replicas:
                 replica.train()
-        return statistics.fmean(losses)
+        return statistics.fmean(losses, counts)
 
     def _save(self, save: Callable[..., Path | None]) -> Path | None:
         with self._whole_weights():
             parent = self.session.checkpoints
-            return save(parent, self.recipe, self.progress, self.chunks, self.optimizer)
+            return save(
+                parent, self.recipe, self.progress, self.chunks, self.optimizer, self.kept_files
+            )
 
     def train(self, stop: threading.Event) -> None:
         """Until the last step, or until `stop` is set on any rank; then saves."""
         training, last_step = self.recipe.training, self.session.last_step
         for note in self.session.notes:
             log.info(note)
+        if last_step == 0:
+            with recording(self.session):
+                log.info(f"Saved the initial weights in {self._save(checkpoints.save)}")
+            return
         log.info(f"Step {self.progress.step + 1} uses lr {self.scheduler.get_lr({}):.6g}.")
         step_seconds, stopping = [], False
         steps_left = max(self.session.steps_left, 1)

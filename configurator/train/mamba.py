@@ -125,6 +125,7 @@ def _prediction_block() -> Any:
 def _stand_in_for_kernels() -> None:
     vars(mamba_mixer).update(
         HAVE_MAMBA_SSM=True,
+        _check_mamba_sequence_packing_support=lambda **_: (True, None),
         ExtendedRMSNorm=_GroupNorm,
         mamba_split_conv1d_scan_combined=recurrent_kernels.mamba_split_conv1d_scan_combined,
     )

@@ -52,6 +52,8 @@ def transformer_config(recipe: Recipe, *, with_engine: bool) -> Any:
         fields |= {"attention_backend": AttnBackend[backend], "gradient_accumulation_fusion": True}
     else:
         fields |= {"transformer_impl": "local", "delay_wgrad_compute": False}
+    if recipe.training.is_on_chats and recipe.layout.cp > 1:
+        fields["tp_comm_overlap"] = False  # its buffers are of one size, and packs may grow
     fields |= {"activation_func": _ACTIVATIONS[fields["activation_func"]], "params_dtype": dtype}
     config = (MLATransformerConfig if recipe.model.latent_attention else TransformerConfig)(
         pipeline_dtype=dtype,
