@@ -26,7 +26,7 @@ _HYBRID_LETTERS = {
     **{"mlp": "-", "moe": "E"},
 }
 _INDEXER_LETTERS = {"full": "F", "shared": "S"}
-_EXPERT_FIELDS = (
+EXPERT_FIELDS = (
     *("experts", "top_k", "expert_ffn", "expert_latent", "normalize_top_k", "router"),
     *("shared_expert_ffn", "shared_expert_gate"),
 )
@@ -115,7 +115,7 @@ def _has_full_attention(keys: Config, fields: Config) -> Sequence[bool]:
 def _with_experts(keys: Config, fields: Config) -> dict[str, Any]:
     has_experts = _has_experts(keys, fields["layers"]) if fields.get("experts") else []
     if not any(has_experts):
-        return _without(fields, *_EXPERT_FIELDS)
+        return _without(fields, *EXPERT_FIELDS)
     return {**fields, **ffn_fields(has_experts)}
 
 
@@ -161,5 +161,5 @@ def _with_hybrid_pattern(keys: Config, fields: Config) -> dict[str, Any]:
         )
         letters += placed["mtp_pattern"]
     placed["shared_expert_ffn"] = fields["shared_expert_ffn"] or fields["ffn"]  # as transformers
-    unused = {"M": ("mamba",), "E": _EXPERT_FIELDS}
+    unused = {"M": ("mamba",), "E": EXPERT_FIELDS}
     return _without(placed, *(x for kind in unused if kind not in letters for x in unused[kind]))

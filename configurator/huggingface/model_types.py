@@ -1,7 +1,7 @@
 """The Hugging Face model types that we model, and where a multimodal file keeps its text model."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from configurator.errors import InputError
 from configurator.huggingface.dense_types import DENSE_TYPES
@@ -56,11 +56,17 @@ class TextModel(NamedTuple):
     is_part: bool  # of a multimodal model
 
 
-def text_model_in(whole: Config) -> TextModel:
-    """Return the language model that a file describes, by itself or as a part."""
+def sections_of(whole: Config) -> list[Any]:
+    """Return the file and each section within it, down to that of the language model."""
     sections = [whole]
     while inner := next(filter(None, map(sections[-1].get, _NESTINGS)), None):
         sections.append(inner)
+    return sections
+
+
+def text_model_in(whole: Config) -> TextModel:
+    """Return the language model that a file describes, by itself or as a part."""
+    sections = sections_of(whole)
     config = sections[-1]
     *wrappers, own = names = [section.get("model_type") for section in sections]
     candidates = [

@@ -35,7 +35,7 @@ _DERIVED_IF_NULL = (
     *("num_key_value_heads", "head_dim", "intermediate_size", "num_decoder_layers"),
     *("partial_rotary_factor", "num_nextn_predict_layers"),
 )
-_LATENT_NORM_EPS = 1e-6  # transformers' own, whatever the file says
+LATENT_NORM_EPS = 1e-6  # transformers' own, whatever the file says
 
 
 def read_huggingface(given_path: str) -> Sized:
@@ -223,7 +223,7 @@ def _notes(whole: Config, text: TextModel, keys: Config, model: Model) -> tuple[
         "Multi-token prediction is planned as Megatron builds it; model.mtp_layers=0 leaves it "
         "out.": model.mtp_layers,
         f"The latents' norms have an epsilon of {model.norm_eps:g}, like the others; transformers "
-        f"gives them {_LATENT_NORM_EPS:g}.": model.latent_attention
-        and model.norm_eps != _LATENT_NORM_EPS,
+        f"gives them {LATENT_NORM_EPS:g}.": model.latent_attention
+        and model.norm_eps != LATENT_NORM_EPS,
     }
     return tuple(note for note, due in notes.items() if due)

@@ -3,8 +3,15 @@
 from typing import Any
 
 from configurator.errors import InputError
+from configurator.fields import stored_fields
 from configurator.huggingface.keys import Config
-from configurator.recipes.yarn import YARN_FIELDS, yarn_attention_factor, yarn_softmax_factor
+from configurator.recipes.schema import Model, RopeScaling
+from configurator.recipes.yarn import (
+    YARN_FIELDS,
+    latent_mscales,
+    yarn_attention_factor,
+    yarn_softmax_factor,
+)
 
 LLAMA3_FIELDS = ("low_freq_factor", "high_freq_factor")  # of a `RopeScaling`
 _ORIGINAL = "original_max_position_embeddings"
@@ -91,3 +98,50 @@ def _query_scaling(keys: Config, rope: Config) -> dict[str, Any]:
         return {}
     scaling = {"beta": beta, "positions": positions, "only_without_rope": "floor_scale" in keys}
     return {"query_scaling": scaling}
+
+
+def scaling_keys(scaling: RopeScaling, max_positions: int) -> dict[str, Any]:
+    """Return a scaling as the value of `rope_scaling`."""
+    keys: dict[str, Any] = {"rope_type": scaling.kind, "factor": scaling.factor}
+    if scaling.kind == "llama3":
+        keys |= {name: getattr(scaling, name) for name in LLAMA3_FIELDS}
+    if scaling.kind in ("llama3", "yarn"):
+        keys[_ORIGINAL] = scaling.original_positions or max_positions
+    if scaling.kind == "yarn":
+        keys |= {name: x for name, x in stored_fields(scaling).items() if name in YARN_FIELDS}
+    return keys
+
+
+def rope_keys(model: Model, defaults: Config, file: Config) -> dict[str, Any]:
+    """Return the model's RoPE in the keys of transformers 4, which 5 and the servers also read.
+
+    `defaults` are the type's keys. The `file` that is being changed keeps those for images.
+    """
+    former = file.get("rope_scaling") or file.get("rope_parameters") or {}
+    rope = {key: value for key, value in former.items() if key.startswith("mrope_")}
+    if scaling := model.rope_scaling:
+        rope |= scaling_keys(scaling, model.max_positions)
+        if model.latent_attention and scaling.kind == "yarn":
+            rope = _with_mscales(rope, model, scaling)
+    if "llama_4_scaling_beta" in defaults:
+        queries = model.query_scaling
+        rope.setdefault(_ORIGINAL, queries.positions if queries else model.max_positions)
+        rope["llama_4_scaling_beta"] = queries.beta if queries else 0.0
+    if rope or "rope_parameters" in defaults:  # or the type's own scaling would stand
+        rope = _PLAIN | rope
+    keys = {"rope_theta": model.rope_theta, "rope_scaling": rope or None}
+    if _ORIGINAL in file and _ORIGINAL in rope:  # transformers 5 would take the outer one
+        keys[_ORIGINAL] = rope[_ORIGINAL]
+    if "partial_rotary_factor" in defaults:
+        keys["partial_rotary_factor"] = model.rope_fraction
+    return keys
+
+
+def _with_mscales(rope: Config, model: Model, scaling: RopeScaling) -> dict[str, Any]:
+    """Return YaRN's keys as DeepSeek's own code and vLLM read them for latent attention."""
+    on_scores = model.attention_scale * model.head_dim**0.5 if model.attention_scale else 1
+    mscale, all_dim = latent_mscales(scaling.factor, scaling.attention_factor, on_scores)
+    keys = {**rope, "type": "yarn", "mscale": mscale, "mscale_all_dim": all_dim}
+    if mscale and all_dim:  # only then does transformers derive the factor from them
+        keys.pop("attention_factor", None)
+    return keys

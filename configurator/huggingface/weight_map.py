@@ -4,9 +4,10 @@ The keys are those of Megatron's checkpoints, with each layer's and expert's num
 with the norms as modules of their own.
 """
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from configurator.huggingface.weight_headers import Stored
 from configurator.huggingface.weight_names import Naming
 from configurator.huggingface.weight_rows import (
     Rows,
@@ -28,6 +29,7 @@ from configurator.recipes.model import Model
 from configurator.recipes.sections import GatedDelta, LatentAttention, Mamba
 
 Shape = tuple[int, ...]
+WORDS_KEY, OUTPUT_KEY = "embedding.word_embeddings.weight", "output_layer.weight"
 
 
 class Part(NamedTuple):
@@ -37,6 +39,11 @@ class Part(NamedTuple):
     shape: Shape  # as it is stored
     at: int | None = None  # the slice's place on the first axis
     transposed: bool = False
+
+    @property
+    def row_count(self) -> int:
+        """The rows that it gives to Megatron's tensors."""
+        return self.shape[-1] if self.transposed else self.shape[self.at is not None]
 
 
 class Weight(NamedTuple):
@@ -51,15 +58,15 @@ Weights = dict[str, Weight]
 _Entries = Iterator[tuple[str, Weight]]
 
 
-def weight_map(model: Model, naming: Naming, stored: Container[str]) -> Weights:
+def weight_map(model: Model, naming: Naming, stored: Mapping[str, Stored]) -> Weights:
     """Map all but the prediction layers. Where files vary, follow `stored`, or else the makers."""
     outside = _Scope(model, naming, stored)
     words, size = "embed_tokens.weight", (model.vocab, model.hidden)
     if model.tied and not outside.holds(words) and outside.holds("lm_head.weight"):
         words = "lm_head.weight"  # either of two tied tensors may be the one kept
     weights = {
-        "embedding.word_embeddings.weight": outside.whole(words, *size),
-        "output_layer.weight": outside.whole(words if model.tied else "lm_head.weight", *size),
+        WORDS_KEY: outside.whole(words, *size),
+        OUTPUT_KEY: outside.whole(words if model.tied else "lm_head.weight", *size),
         **dict(outside.norm("decoder.final_layernorm", "norm", model.hidden)),
     }
     if model.position == "learned":
@@ -71,7 +78,9 @@ def weight_map(model: Model, naming: Naming, stored: Container[str]) -> Weights:
     return weights
 
 
-def prediction_map(model: Model, naming: Naming, stored: Container[str], depth: int) -> Weights:
+def prediction_map(
+    model: Model, naming: Naming, stored: Mapping[str, Stored], depth: int
+) -> Weights:
     """Map one prediction layer, counted from 0. It has the model's embedding and output layer."""
     outside, names, kinds = _Scope(model, naming, stored), naming.prediction, mtp_kinds(model)
     first = depth * len(kinds)
@@ -89,12 +98,17 @@ def prediction_map(model: Model, naming: Naming, stored: Container[str], depth: 
     return {f"mtp.layers.{depth}.{key}": weight for key, weight in entries}
 
 
+def prediction_depths(model: Model) -> range:
+    """Return the numbers of the prediction layers that have weights of their own."""
+    return range(min(model.mtp_layers, 1) if model.mtp_shared else model.mtp_layers)
+
+
 class _Scope(NamedTuple):
     """The stored tensors of one layer, or those outside the layers, by their usual names."""
 
     model: Model
     naming: Naming
-    stored: Container[str]
+    stored: Mapping[str, Stored]
     prefix: str = ""
     expert: int | None = None
 
@@ -108,6 +122,9 @@ class _Scope(NamedTuple):
 
     def part(self, usual: str, *shape: int) -> Part:
         transposed = len(shape) == 2 and usual.startswith(self.naming.transposed)
+        if usual.startswith(self.naming.maybe_transposed):
+            found = self.stored.get(self.name(usual))
+            transposed = not found or found.shape[1:] != shape
         shape = shape[::-1] if transposed else shape
         if self.expert is None or "{expert}" in usual:
             return Part(self.name(usual), shape, transposed=transposed)
@@ -186,13 +203,14 @@ def _attention(scope: _Scope) -> _Entries:
         "self_attn.k_proj": keys,
         "self_attn.v_proj": keys,
     }
+    rows = grouped_qkv(model, interleaved_rope=scope.naming.interleaved_rope)
     yield from scope.linear(
         "linear_qkv",
         outputs,
         model.hidden,
         biased=model.qkv_bias,
         joined="self_attn.qkv_proj.weight",
-        rows=grouped_qkv(model, interleaved_rope=scope.naming.interleaved_rope),
+        rows=None if scope.naming.qkv_in_groups else rows,
     )
     if model.qk_norm:
         yield from scope.norm("q_layernorm", "self_attn.q_norm", model.head_dim)
@@ -279,7 +297,7 @@ def _mamba(scope: _Scope, mamba: Mamba) -> _Entries:
 
 def _ffn(scope: _Scope, module: str, width: int) -> _Entries:
     model = scope.model
-    ends, joined_up, joined_down, rows = model.hidden, None, None, None
+    ends, joined_up, joined_down, rows = model.hidden, f"{module}.gate_up_proj.weight", None, None
     if scope.expert is not None:
         ends = model.expert_latent or model.hidden
         joined_up = "mlp.experts.gate_up_proj" if model.gated else "mlp.experts.up_proj"

@@ -10,53 +10,20 @@ import math
 from typing import Any, NamedTuple
 
 from configurator.errors import InputError, shown
-from configurator.fields import field_types, rare_fields, stored_fields, value_at
-from configurator.huggingface.keys import PLAIN_FIELDS, SPELLINGS
+from configurator.fields import field_types, rare_fields, value_at
+from configurator.huggingface.classes import CLASSES
+from configurator.huggingface.keys import PLAIN_FIELDS, SPELLINGS, Config
 from configurator.huggingface.model_types import MODEL_TYPES
 from configurator.huggingface.reading import model_of
-from configurator.huggingface.rope import LLAMA3_FIELDS
-from configurator.recipes.schema import Model, RopeScaling
-from configurator.recipes.yarn import YARN_FIELDS
+from configurator.huggingface.rope import scaling_keys
+from configurator.recipes.schema import Model
 
-
-class _Target(NamedTuple):
-    architecture: str  # transformers' class
-    spellings: tuple[str, ...] = ("rms_norm_eps",)  # those of SPELLINGS that the class declares
-    has_layer_types: bool = False
-    heads_divide_hidden: bool = False  # or transformers refuses the file
-
-
-_GPT_SPELLINGS = (
-    *("n_layer", "n_embd", "n_head", "n_inner", "n_positions", "activation_function"),
-    *("layer_norm_epsilon", "resid_pdrop", "attn_pdrop"),
+# The types that the example scripts train.
+_TARGETS = (
+    *("gpt2", "gpt_bigcode", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen2_moe"),
+    *("qwen3_moe", "gemma", "gemma2", "gemma3_text", "starcoder2", "nemotron", "phi3"),
+    *("bert", "t5", "mt5"),
 )
-_T5_SPELLINGS = (
-    *("num_layers", "d_model", "num_heads", "d_ff", "d_kv", "layer_norm_epsilon", "dropout_rate"),
-)
-_BERT_SPELLINGS = ("layer_norm_eps", "hidden_dropout_prob", "attention_probs_dropout_prob")
-_QWEN_MOE_SPELLINGS = ("rms_norm_eps", "num_experts")
-
-# Of types that come equally near, the first is taken.
-_TARGETS = {
-    "gpt2": _Target("GPT2LMHeadModel", _GPT_SPELLINGS, heads_divide_hidden=True),
-    "gpt_bigcode": _Target("GPTBigCodeForCausalLM", _GPT_SPELLINGS, heads_divide_hidden=True),
-    "llama": _Target("LlamaForCausalLM", heads_divide_hidden=True),
-    "mistral": _Target("MistralForCausalLM"),
-    "mixtral": _Target("MixtralForCausalLM"),
-    "qwen2": _Target("Qwen2ForCausalLM", has_layer_types=True),
-    "qwen3": _Target("Qwen3ForCausalLM", has_layer_types=True),
-    "qwen2_moe": _Target("Qwen2MoeForCausalLM", _QWEN_MOE_SPELLINGS, has_layer_types=True),
-    "qwen3_moe": _Target("Qwen3MoeForCausalLM", _QWEN_MOE_SPELLINGS),
-    "gemma": _Target("GemmaForCausalLM"),
-    "gemma2": _Target("Gemma2ForCausalLM", has_layer_types=True, heads_divide_hidden=True),
-    "gemma3_text": _Target("Gemma3ForCausalLM", has_layer_types=True, heads_divide_hidden=True),
-    "starcoder2": _Target("Starcoder2ForCausalLM", ("norm_epsilon", "residual_dropout")),
-    "nemotron": _Target("NemotronForCausalLM", ()),
-    "phi3": _Target("Phi3ForCausalLM", ("rms_norm_eps", "resid_pdrop")),
-    "bert": _Target("BertForPreTraining", _BERT_SPELLINGS, heads_divide_hidden=True),
-    "t5": _Target("T5ForConditionalGeneration", _T5_SPELLINGS),
-    "mt5": _Target("MT5ForConditionalGeneration", _T5_SPELLINGS),
-}
 _EMBEDDING_DROPOUT = {"resid_pdrop": "embd_pdrop", "residual_dropout": "embedding_dropout"}
 _ACTIVATION_NAMES = {"gelu_tanh": "gelu_pytorch_tanh"}
 
@@ -137,7 +104,7 @@ def _is_same_kind(model: Model, type_name: str) -> bool:
 def _export(model: Model, type_name: str) -> _Export:
     config = _config(model, type_name)
     needs, substitutions = _differences(model, model_of(config))
-    if _TARGETS[type_name].heads_divide_hidden and model.hidden % model.heads:
+    if CLASSES[type_name].heads_divide_hidden and model.hidden % model.heads:
         needs.append("heads that divide model.hidden")
     if type_name == "bert" and not model.tied:  # untied, it keeps a second, unused output bias
         needs.append("model.tied=true")
@@ -149,9 +116,9 @@ def _export(model: Model, type_name: str) -> _Export:
 
 
 def _config(model: Model, type_name: str) -> dict[str, Any]:
-    target, model_type = _TARGETS[type_name], MODEL_TYPES[type_name]
+    target, model_type = CLASSES[type_name], MODEL_TYPES[type_name]
     config: dict[str, Any] = {}
-    for key, value in _values(model).items():
+    for key, value in common_values(model).items():
         if key in model_type.defaults:
             spellings = [name for name in SPELLINGS.get(key, ()) if name in target.spellings]
             config.setdefault(spellings[0] if spellings else key, value)
@@ -159,23 +126,29 @@ def _config(model: Model, type_name: str) -> dict[str, Any]:
         del config["hidden_act"]
     if "moe_intermediate_size" in config:
         config["intermediate_size"] = model.ffn
-    if model.experts and (model.hidden % 8 or model.active_ffn % 8):
-        config["experts_implementation"] = "eager"  # grouped GEMMs need rows of 16 bytes
-    config |= {alias: config[key] for key, alias in _EMBEDDING_DROPOUT.items() if key in config}
+    config |= implied_keys(model, config)
     if target.has_layer_types:
         config["layer_types"] = _layer_types(model)
         config["sliding_window"] = model.sliding_window or model.max_positions  # never null
-    # Phi-3 takes LongRoPE alone, and a Model does not hold LongRoPE's factors.
-    scaling = model.rope_scaling if "rope_theta" in config and type_name != "phi3" else None
+    scaling = model.rope_scaling if "rope_theta" in config and target.scales_rope else None
     if scaling and scaling.kind != "longrope":
-        config["rope_scaling"] = _rope_scaling(scaling, model.max_positions)
+        config["rope_scaling"] = scaling_keys(scaling, model.max_positions)
     is_masked_lm = type_name == "bert" and not model.sentence_head
     architecture = "BertForMaskedLM" if is_masked_lm else target.architecture
-    return {**config, **_token_ids(model), "model_type": type_name, "architectures": [architecture]}
+    return {**config, **token_ids(model), "model_type": type_name, "architectures": [architecture]}
 
 
-def _values(model: Model) -> dict[str, Any]:
-    """Return a value for every key of every type, in the reader's spelling."""
+def implied_keys(model: Model, config: Config) -> dict[str, Any]:
+    """Return the keys that our reader passes over, and that transformers needs beside these."""
+    keys = {alias: config[key] for key, alias in _EMBEDDING_DROPOUT.items() if key in config}
+    widths = model.expert_latent or model.hidden, model.active_ffn
+    if model.experts and any(width % 8 for width in widths):
+        keys["experts_implementation"] = "eager"  # grouped GEMMs need rows of 16 bytes
+    return keys
+
+
+def common_values(model: Model) -> dict[str, Any]:
+    """Return a value for each key of a plain transformer, in the reader's spelling."""
     activation = _ACTIVATION_NAMES.get(model.activation, model.activation)
     gated = "gated-gelu" if model.activation.startswith("gelu") else f"gated-{activation}"
     scale = model.attention_scale or model.head_dim**-0.5
@@ -204,19 +177,8 @@ def _layer_types(model: Model) -> list[str]:
     return ["sliding_attention" if number % period else "full_attention" for number in numbers]
 
 
-def _rope_scaling(scaling: RopeScaling, max_positions: int) -> dict[str, Any]:
-    keys: dict[str, Any] = {"rope_type": scaling.kind, "factor": scaling.factor}
-    if scaling.kind == "llama3":
-        keys |= {name: getattr(scaling, name) for name in LLAMA3_FIELDS}
-    if scaling.kind in ("llama3", "yarn"):
-        keys["original_max_position_embeddings"] = scaling.original_positions or max_positions
-    if scaling.kind == "yarn":
-        keys |= {name: x for name, x in stored_fields(scaling).items() if name in YARN_FIELDS}
-    return keys
-
-
-def _token_ids(model: Model) -> dict[str, int | None]:
-    """These belong to a tokenizer, and a type's defaults may lie outside the vocabulary."""
+def token_ids(model: Model) -> dict[str, int | None]:
+    """Return no ids: they are a tokenizer's, and a type's defaults may exceed the vocabulary."""
     ids: dict[str, int | None] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     if model.decoder_layers:  # labels are shifted into the decoder's input with these
         ids |= {"pad_token_id": 0, "decoder_start_token_id": 0}
@@ -229,14 +191,14 @@ def _blenderbot(model: Model) -> _Export:
         **{f"{stack}_layers": layers for stack, layers in stacks.items()},
         **{f"{stack}_attention_heads": model.heads for stack in stacks},
         **{f"{stack}_ffn_dim": model.ffn for stack in stacks},
-        **_token_ids(model),
+        **token_ids(model),
         "model_type": "blenderbot",
         "architectures": ["BlenderbotForConditionalGeneration"],
         "d_model": model.hidden,
         "vocab_size": model.vocab,
         "max_position_embeddings": model.max_positions,
         "tie_word_embeddings": True,
-        "activation_function": _values(model)["hidden_act"],
+        "activation_function": common_values(model)["hidden_act"],
         "scale_embedding": model.scaled_embeddings,
         "dropout": model.dropout,
         "attention_dropout": model.score_dropout,
@@ -259,7 +221,7 @@ def _differences(model: Model, built: Model) -> tuple[list[str], list[str]]:
     wanted, got = _in_effect(model), _in_effect(built)
     needs, substitutions = [], []
     for field, value in got.items():
-        if field not in wanted or _are_equal(wanted[field], value):
+        if field not in wanted or are_equal(wanted[field], value):
             continue
         change = f"model.{field}={_spelled(value)}"
         if field in _SUBSTITUTABLE:
@@ -282,7 +244,7 @@ def _in_effect(model: Model) -> dict[str, Any]:
         "full_attention_every": model.full_attention_every if len(set(kinds)) > 1 else None,
     }
     if model.rope_scaling:
-        fields["rope_scaling"] = _rope_scaling(model.rope_scaling, model.max_positions)
+        fields["rope_scaling"] = scaling_keys(model.rope_scaling, model.max_positions)
     idle = {
         ("name", "family", "padded_vocab", "expert_ffn"): True,
         ("rope_theta", "rope_fraction", "rope_scaling"): model.position != "rope",
@@ -295,7 +257,7 @@ def _in_effect(model: Model) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in unused}
 
 
-def _are_equal(first: object, second: object) -> bool:
+def are_equal(first: object, second: object) -> bool:
     if isinstance(first, float) and isinstance(second, float):
         return math.isclose(first, second, rel_tol=1e-6)  # as near as fp32 tells apart
     return first == second

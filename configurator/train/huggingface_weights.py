@@ -9,33 +9,11 @@ import torch
 from safetensors import safe_open
 
 from configurator.errors import InputError
+from configurator.huggingface.checkpoint_keys import map_key
 from configurator.huggingface.weight_files import check_weights
 from configurator.huggingface.weight_map import Part
 from configurator.recipes.schema import Model
 from configurator.train.weights import Source
-
-# Megatron's other names for what the map has one key for. Checkpoints name a norm after the
-# product that Transformer Engine fuses it with.
-_SYNONYMS = {
-    r"\.(transformer_layer|mtp_model_layer)\.(?!layers)": ".layers.0.",
-    r"\.mtp_model_layer\.": ".",
-    r"\.final_norm\.": ".final_layernorm.",
-    r"(?<=\d\.)norm\.": "input_layernorm.",
-    r"(self_attention|mixer)\.(linear_qkv|in_proj)\.layer_norm_": "input_layernorm.",
-    r"mlp\.linear_fc1\.layer_norm_": "pre_mlp_layernorm.",
-    r"linear_(q|kv)_up_proj\.layer_norm_": r"\1_layernorm.",
-}
-
-
-def _map_key(key: str, index: tuple[int, ...]) -> str:
-    """Return the map's key for a shard. Like layers, and experts, are stacked under one key."""
-    if re.match(r"decoder\.layers\.\D", key):
-        key = key.replace("layers.", f"layers.{index[0]}.", 1)
-    if ".experts.experts." in key:
-        key = key.replace(".experts.experts.", f".experts.{index[-1]}.")
-    for pattern, replacement in _SYNONYMS.items():
-        key = re.sub(pattern, replacement, key)
-    return key
 
 
 def open_weights(path: Path, model: Model, fresh: Source) -> Source:
@@ -53,7 +31,7 @@ def open_weights(path: Path, model: Model, fresh: Source) -> Source:
         return tensor.t() if part.transposed else tensor
 
     def read(key: str, index: tuple[int, ...], shape: tuple[int, ...]) -> torch.Tensor:
-        name = _map_key(key, index)
+        name = map_key(key, index)
         if weight := weights.get(name):
             whole = torch.cat([load(part) for part in weight.parts])
             if weight.rows is not None:

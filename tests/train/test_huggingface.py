@@ -69,7 +69,7 @@ def write_shapes(folder, shapes, dtype="F32"):
 def mapped_shapes(folder):
     """The tensors that we expect of the makers' files, without prediction layers."""
     naming = naming_of(json.loads((folder / "config.json").read_text()))
-    weights = weight_map(model_in(folder), naming, ())
+    weights = weight_map(model_in(folder), naming, {})
     return {part.name: part.shape for weight in weights.values() for part in weight.parts}
 
 
@@ -94,7 +94,7 @@ def test_what_leaves_the_function_alone_may_differ(folder):
 
 @pytest.mark.parametrize(
     ("field", "value"),
-    [("layers", 3), ("rope_theta", 5e5), ("norm_eps", 1e-5), ("tied", True), ("vocab", 384)],
+    [("layers", 3), ("tied", True), ("vocab", 384)],
 )
 def test_another_model_is_refused_by_field(folder, field, value):
     with pytest.raises(InputError, match=f"model.{field}=.* differs"):

@@ -49,20 +49,20 @@ def test_every_naming_is_of_a_type_that_is_read():
 def test_the_map_holds_every_parameter_of_a_published_shape(name):
     path = SHAPES / f"{name}.json"
     model, naming = model_in(path), naming_of(json.loads(path.read_text()))
-    assert elements(weight_map(model, naming, ())) == parameters(model)
+    assert elements(weight_map(model, naming, {})) == parameters(model)
     if model.mtp_layers:
-        assert elements(prediction_map(model, naming, (), 0)) == mtp_parameters(model)
+        assert elements(prediction_map(model, naming, {}, 0)) == mtp_parameters(model)
 
 
 @pytest.mark.parametrize("name", KINDS)
 def test_every_stored_row_goes_to_one_place(tmp_path, name):
     model = model_in(folder_of(tmp_path, KINDS[name].config))
-    weights = weight_map(model, naming_of(KINDS[name].config), ())
+    weights = weight_map(model, naming_of(KINDS[name].config), {})
     if model.tied:
         del weights["output_layer.weight"]
     taken = defaultdict(list)
     for parts, rows, _ in weights.values():
-        count = sum(x.shape[-1] if x.transposed else x.shape[x.at is not None] for x in parts)
+        count = sum(part.row_count for part in parts)
         taken[parts, count] += list(range(count) if rows is None else rows)
     assert all(sorted(rows) == list(range(count)) for (_, count), rows in taken.items())
     used = [part for parts, _ in taken for part in parts]
@@ -140,9 +140,7 @@ def test_prediction_layers_that_the_files_lack_are_planned_with_a_warning(config
     assert code == 0 and warning not in out
 
 
-@pytest.mark.parametrize(
-    "key", ["normalize_top_k=false", "router.scale=1", "dense_layers=0", "expert_ffn=32", "ffn=32"]
-)
+@pytest.mark.parametrize("key", ["dense_layers=0", "expert_ffn=32", "ffn=32"])
 def test_other_experts_than_the_weights_are_refused(configure, tmp_path, key):
     write_zeros_for(folder_of(tmp_path, KINDS["deepseek_v3"].config))
     code, _, err = configure(f"{JOB} model.{key}")

@@ -1,0 +1,87 @@
+"""Megatron's whole tensors as Hugging Face's: the table of weight names, read backwards."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+from configurator.errors import InputError
+from configurator.huggingface.export import Export
+from configurator.huggingface.weight_map import Part, Weight, Weights
+from configurator.megatron import support
+from configurator.recipes.schema import Model, Recipe
+
+Read = Callable[[str], torch.Tensor]  # by a key of the map
+Original = Callable[[str], torch.Tensor | None]  # by the full name in the source's files
+
+
+def trained_model(recipe: Recipe) -> tuple[Model, list[str]]:
+    """Return the model with its engine's substitutions made, and a note on each."""
+    by_flags = recipe.launch.engine == "megatron-lm"
+    substitutions = support.model_substitutions if by_flags else support.core_substitutions
+    model, scaling = recipe.model, recipe.model.rope_scaling
+    if by_flags:
+        model = support.as_flags_express(recipe).model
+    elif scaling:
+        nearest = support.core_scaling(model, scaling, recipe.launch.megatron)
+        model = replace(model, rope_scaling=nearest)
+    if model.top_k == 1:
+        model = replace(model, normalize_top_k=False)
+    if model.norm_placement == "after":
+        model = replace(model, norm_placement="before")
+    # The scaling of queries begins at the last position that was trained, and stays in the config.
+    if left := substitutions(replace(recipe, model=replace(model, query_scaling=None))):
+        raise InputError(
+            f"These weights were trained with {left[0]}, which no Hugging Face config describes."
+        )
+    return model, [f"The weights were trained with {what}." for what in substitutions(recipe)]
+
+
+def stored_parts(
+    export: Export, read: Read, original: Original | None = None
+) -> Iterator[tuple[Part, torch.Tensor]]:
+    """Yield each tensor of the files, or an expert's slice of it. One group is held at a time."""
+    groups: dict[tuple[Part, ...], Weights] = defaultdict(dict)
+    for key, weight in export.weights.items():
+        groups[weight.parts][key] = weight
+    for part, key in export.copies.items():
+        groups[part,] = {key: Weight((part,))}
+    for parts, weights in groups.items():
+        counts = [part.row_count for part in parts]
+        whole = _in_stored_order(weights, sum(counts), read)
+        if offset := next(iter(weights.values())).offset:
+            whole = _without_offset(whole, offset, original(parts[0].name) if original else None)
+        for part, rows in zip(parts, whole.split(counts), strict=True):
+            tensor = rows.t() if part.transposed else rows
+            if tensor.shape != (shape := part.shape[part.at is not None :]):
+                raise InputError(f"{part.name} has the shape {tuple(tensor.shape)}, not {shape}.")
+            yield part, tensor
+
+
+def _in_stored_order(weights: Weights, row_count: int, read: Read) -> torch.Tensor:
+    """Return the parts that these weights share, one below the other."""
+    whole = None
+    for key, weight in weights.items():
+        tensor = read(key)
+        if weight.rows is None:
+            return tensor[:row_count]  # any more pad the vocabulary
+        if whole is None:
+            whole = tensor.new_empty(row_count, *tensor.shape[1:])
+        whole[torch.from_numpy(weight.rows)] = tensor
+    assert whole is not None
+    return whole
+
+
+def _without_offset(
+    trained: torch.Tensor, offset: float, original: torch.Tensor | None
+) -> torch.Tensor:
+    """Take the offset off, in fp32. Adding it rounded, so what has not moved is the original."""
+    values = trained.float() - offset
+    if original is None:
+        return values
+    loaded = original.float() + offset
+    for precision in (torch.float32, torch.bfloat16, torch.float16):
+        if torch.equal(loaded.to(precision).float(), trained.float()):
+            return original.float()
+    return values
