@@ -20,7 +20,8 @@ from pathlib import Path
 # A write takes milliseconds. Only its age can show that a writer on another host is dead.
 ABANDONED_SECONDS = 30
 _LONGEST_PAUSE_SECONDS = 0.05
-_NAME = re.compile(r"\.configure-(?P<host>\d+)-(?P<pid>\d{1,9})-[0-9a-f]+\.(?P<state>tmp|dead)")
+_WRITER = re.compile(r"(?P<host>\d+)-(?P<pid>\d{1,9})-[0-9a-f]+")
+_NAME = re.compile(rf"\.configure-(?P<writer>{_WRITER.pattern})\.(?P<state>tmp|dead)")
 
 
 class Staging:
@@ -50,12 +51,11 @@ class Staging:
 @contextlib.contextmanager
 def staging_in(folder: Path) -> Iterator[Staging]:
     """Wait until nobody else writes to `folder`, and clear away what killed writers left."""
-    host, chance = zlib.crc32(platform.node().encode()), random.SystemRandom()
-    own = folder / f".configure-{host}-{os.getpid()}-{chance.getrandbits(32):x}.tmp"
+    own, chance = folder / f".configure-{writer_name()}.tmp", random.SystemRandom()
     try:
         while True:
             own.mkdir(parents=True)  # another writer that gives up removes a folder that it made
-            if not _has_rival(own, host):
+            if not _has_rival(own):
                 break
             own.rmdir()
             time.sleep(chance.uniform(0, _LONGEST_PAUSE_SECONDS))
@@ -68,7 +68,7 @@ def staging_in(folder: Path) -> Iterator[Staging]:
         shutil.rmtree(own, ignore_errors=True)
 
 
-def _has_rival(own: Path, host: int) -> bool:
+def _has_rival(own: Path) -> bool:
     """Whether a live writer has a staging folder beside `own`. Those of the dead are removed."""
     now = own.stat().st_mtime  # the file server's clock, which the hosts' may differ from
     for other in own.parent.glob(".configure-*"):
@@ -76,12 +76,27 @@ def _has_rival(own: Path, host: int) -> bool:
             continue
         # It has just ended, or it is another user's in a folder such as /tmp.
         with contextlib.suppress(FileNotFoundError, PermissionError):
-            is_recent = abs(now - other.lstat().st_mtime) < ABANDONED_SECONDS
-            has_died = int(name["host"]) == host and not _may_be_running(int(name["pid"]))
-            if name["state"] == "tmp" and is_recent and not has_died:
+            is_old = abs(now - other.lstat().st_mtime) >= ABANDONED_SECONDS
+            if name["state"] == "tmp" and not is_abandoned(name["writer"], is_old=is_old):
                 return True
             shutil.rmtree(other.rename(other.with_suffix(".dead")), ignore_errors=True)
     return False
+
+
+def writer_name() -> str:
+    """Return a new name for a draft, from which others can tell whether its writer lives."""
+    return f"{_host()}-{os.getpid()}-{random.SystemRandom().getrandbits(32):x}"
+
+
+def is_abandoned(name: str, *, is_old: bool) -> bool:
+    """Return whether the writer of that `writer_name` is to be taken for dead."""
+    if not (writer := _WRITER.fullmatch(name)):
+        return False
+    return is_old or (int(writer["host"]) == _host() and not _may_be_running(int(writer["pid"])))
+
+
+def _host() -> int:
+    return zlib.crc32(platform.node().encode())
 
 
 def _may_be_running(pid: int) -> bool:

@@ -1,4 +1,4 @@
-"""A training run's progress: a live bar on a terminal, and plain lines in a log."""
+"""The progress of a long task: a live bar on a terminal, and for training plain lines in a log."""
 
 import contextlib
 import sys
@@ -63,3 +63,23 @@ def progress_display(steps_done: int, last_step: int) -> Iterator[Callable[[Reco
                 print_line(record)
 
         yield show
+
+
+@contextlib.contextmanager
+def bytes_display(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+    """Gives the function to call with each further count of bytes. A log gets nothing."""
+    if not sys.stdout.isatty():
+        yield lambda _: None
+        return
+
+    from rich import progress
+
+    columns = (
+        progress.TextColumn(title),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, transient=True) as bar:
+        task = bar.add_task(title, total=total_bytes)
+        yield lambda count: bar.advance(task, count)
