@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -17,12 +16,16 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from configurator.chats import packing
+from configurator.chats.index import index_chats, open_chats, published
+from configurator.chats.records import ChatError
+from configurator.chats.report import report_left_out, report_passes
 from configurator.errors import InputError
 from configurator.files.reading import user_path
 from configurator.recipes.schema import DataSource, Recipe
 from configurator.train import corpora, text_index
 from configurator.train.corpora import Sample, Vocabulary
-from configurator.train.data_files import check_data, indexed_prefix, published
+from configurator.train.data_files import check_data, indexed_prefix
 from configurator.train.disks import writes_for_others
 
 log = logging.getLogger("configurator")
@@ -30,6 +33,7 @@ log = logging.getLogger("configurator")
 _BLEND_PERIOD = 2**20  # samples after which a blend's pattern of sources repeats
 _TOKENS_CHECKED_AT_START = 2**24  # of a .bin; the rest are checked as they are read
 _INDEXING_TIME = timedelta(days=2)
+_SYNTHETIC = "The synthetic data"
 
 
 class Corpus(NamedTuple):
@@ -44,6 +48,15 @@ class _Source(NamedTuple):
     documents: int
 
 
+class _Passes(NamedTuple):
+    """One pass over each part of a source."""
+
+    name: str
+    weight: float
+    train: Any
+    validation: Any | None
+
+
 class _Epochs(Dataset[Sample]):
     """One indexed pass, repeated in fresh orders, so that start-up ignores the run's length."""
 
@@ -54,12 +67,15 @@ class _Epochs(Dataset[Sample]):
 
     def __getitem__(self, index: int) -> Sample:
         epoch, place = divmod(int(index), len(self.one_pass))
-        if epoch:  # Megatron has shuffled the first
+        if epoch:  # the first is shuffled already
             if epoch not in self._orders:
                 rng = np.random.default_rng([self.seed, epoch])
                 self._orders = {epoch: rng.permutation(len(self.one_pass))}
             place = int(self._orders[epoch][place])
-        sample = corpora.read_sample(self.one_pass, self.model.architecture, place, epoch)
+        if isinstance(self.one_pass, packing.Packs):
+            sample = self.one_pass[place]
+        else:
+            sample = corpora.read_sample(self.one_pass, self.model.architecture, place, epoch)
         for key in ("tokens", "labels"):
             _check_ids(sample[key], self.name, self.model.vocab)
         return sample
@@ -90,42 +106,80 @@ def build_corpus(recipe: Recipe, cache_folder: Path) -> Corpus:
     # A group of its own, because tokenising can outlast the time limit of the training's group.
     group = dist.new_group(backend="gloo", timeout=_INDEXING_TIME)
     try:
-        if recipe.training.data:
-            prefixes, vocabulary = _written_for_all(
-                group, cache_folder, lambda: _prepare(recipe, cache_folder)
-            )
-            sources = [
-                _open(recipe, *pair) for pair in zip(recipe.training.data, prefixes, strict=True)
-            ]
-        else:
-            tokens, vocabulary, documents = corpora.synthetic_tokens(recipe)
-            sources = [_Source("The synthetic data", 1.0, tokens, documents)]
-        folders = [cache_folder / _index_name(recipe, source, vocabulary) for source in sources]
-
-        def index_samples() -> None:
-            for source, folder in zip(sources, folders, strict=True):
-                if not folder.is_dir():
-                    with published(folder) as draft:
-                        _split(recipe, source, vocabulary, draft)
-
-        _written_for_all(group, cache_folder, index_samples)
+        read = _passes_over_chats if recipe.training.is_on_chats else _passes_over_text
+        sources = read(recipe, cache_folder, group)
     finally:
         dist.destroy_process_group(group)
 
     train, validation = [], []
-    for source, folder in zip(sources, folders, strict=True):
-        _wait_for(folder)
-        kept, held_out = _split(recipe, source, vocabulary, folder)
-        train.append((_Epochs(kept, source.name, recipe), source.weight))
+    for name, weight, kept, held_out in sources:
+        train.append((_Epochs(kept, name, recipe), weight))
         if held_out is not None:
-            validation.append((_Epochs(held_out, source.name, recipe), source.weight))
+            validation.append((_Epochs(held_out, name, recipe), weight))
         elif recipe.training.validation.share and dist.get_rank() == 0:
             log.warning(
                 "%s is too small to hold out a share of %g for validation; all is trained on.",
-                source.name,
+                name,
                 recipe.training.validation.share,
             )
     return Corpus(_blended(train), _blended(validation) if validation else None)
+
+
+def _passes_over_chats(recipe: Recipe, cache_folder: Path, group: Any) -> list[_Passes]:
+    training = recipe.training
+    rules = packing.Packing(training.seq, training.seed, training.validation.share)
+    if not training.data:
+        chats = packing.synthetic_chats(recipe.model.vocab, training.seq)
+        return [_Passes(_SYNTHETIC, 1.0, *packing.split(chats, rules))]
+    folders = _written_for_all(group, cache_folder, lambda: _index_chats(recipe, cache_folder))
+    samples = sum(phase.steps * phase.gbs for phase in training.phases)
+    weights, passes = sum(source.weight for source in training.data), []
+    for source, folder in zip(training.data, folders, strict=True):
+        _wait_for(folder)
+        packs = packing.split(open_chats(folder), rules)
+        if dist.get_rank() == 0:
+            report_passes(source.path, packs, samples * source.weight / weights)
+        passes.append(_Passes(source.path, source.weight, *packs))
+    return passes
+
+
+def _index_chats(recipe: Recipe, cache_folder: Path) -> list[Path]:
+    tokenizer, folders = text_index.load_tokenizer(recipe), []
+    try:
+        for source in recipe.training.data:
+            folders.append(index_chats(user_path(source.path), tokenizer, cache_folder))
+            report_left_out(source.path, folders[-1], recipe.training.seq)
+    except ChatError as error:
+        raise InputError(str(error)) from None
+    return folders
+
+
+def _passes_over_text(recipe: Recipe, cache_folder: Path, group: Any) -> list[_Passes]:
+    if recipe.training.data:
+        prefixes, vocabulary = _written_for_all(
+            group, cache_folder, lambda: _prepare(recipe, cache_folder)
+        )
+        sources = [
+            _open(recipe, *pair) for pair in zip(recipe.training.data, prefixes, strict=True)
+        ]
+    else:
+        tokens, vocabulary, documents = corpora.synthetic_tokens(recipe)
+        sources = [_Source(_SYNTHETIC, 1.0, tokens, documents)]
+    folders = [cache_folder / _index_name(recipe, source, vocabulary) for source in sources]
+
+    def index_samples() -> None:
+        for source, folder in zip(sources, folders, strict=True):
+            if not folder.is_dir():
+                with published(folder) as draft:
+                    _split(recipe, source, vocabulary, draft)
+
+    _written_for_all(group, cache_folder, index_samples)
+    passes = []
+    for source, folder in zip(sources, folders, strict=True):
+        _wait_for(folder)
+        parts = _split(recipe, source, vocabulary, folder)
+        passes.append(_Passes(source.name, source.weight, *parts))
+    return passes
 
 
 def _prepare(recipe: Recipe, cache_folder: Path) -> tuple[list[str], Vocabulary]:
@@ -222,8 +276,7 @@ def _split(
     def over(documents: range) -> Any | None:
         return corpora.one_pass(recipe, source.tokens, vocabulary, documents, folder)
 
-    if share and count * max(share, 0.1) >= 1:
-        cut = count - math.ceil(round(count * share, 6))
+    if (cut := count - packing.held_out_count(count, share)) < count:
         held_out = over(range(cut, count))
         if held_out is not None and (kept := over(range(cut))) is not None:
             return kept, held_out

@@ -1,12 +1,9 @@
 """The files that a recipe's data names, and the checks on them that need no torch."""
 
-import shutil
 import struct
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
+from configurator.chats.checks import check_chat_data
 from configurator.errors import InputError
 from configurator.files.reading import user_path
 from configurator.recipes.schema import Recipe
@@ -20,6 +17,7 @@ _REMAKE = "Copy it again, or make it anew with Megatron's tools/preprocess_data.
 def check_data(recipe: Recipe) -> None:
     """Refuse what can be seen to be wrong without reading the data through."""
     _check_room_for_objective(recipe)
+    check_chat_data(recipe)
     training = recipe.training
     for source in training.data:
         try:
@@ -49,24 +47,10 @@ def indexed_prefix(given: str) -> str | None:
     return str(path) if paired and not path.is_file() else None
 
 
-@contextmanager
-def published(folder: Path) -> Iterator[Path]:
-    """A draft that becomes `folder` in one rename, so that a killed job leaves no half of it."""
-    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        try:
-            draft.rename(folder)
-        except OSError:
-            if not folder.is_dir():  # else another job has just written the same
-                raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
 def _check_room_for_objective(recipe: Recipe) -> None:
     model, training = recipe.model, recipe.training
+    if training.is_on_chats and training.seq < 2:
+        raise InputError("seq=1 leaves no room for a question and its answer. Raise it.")
     if model.architecture == "decoder":
         return
     for key, value, least in (

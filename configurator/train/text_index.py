@@ -9,11 +9,11 @@ from typing import Any
 
 from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 
+from configurator.chats.index import published
 from configurator.errors import InputError, shown
 from configurator.files.reading import path_exists, user_path
 from configurator.recipes.schema import Recipe
 from configurator.train.corpora import Vocabulary
-from configurator.train.data_files import published
 from configurator.train.text_files import is_jsonl, read_pieces
 
 log = logging.getLogger("configurator")

@@ -1,0 +1,89 @@
+"""What a start says about its conversations: those left out, and how often the rest are seen."""
+
+import heapq
+import logging
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from .index import LeftOut, left_out_of, lines_without_their_tools, open_chats
+from .packing import Split
+from .records import FORMS, REFUSED, TOO_LONG, ChatError
+
+log = logging.getLogger("configurator")
+
+_SHOWN = 10  # lines on the screen
+_MANY_PASSES = 10
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _left_out(folder: Path, seq: int) -> Iterator[LeftOut]:
+    chats = open_chats(folder)
+    too_long = (
+        LeftOut(int(chats.lines[n]), TOO_LONG, f"it has {chats.lengths[n]:,} tokens, and seq={seq}")
+        for n in np.flatnonzero(chats.lengths > seq)
+    )
+    return heapq.merge(left_out_of(folder), too_long)
+
+
+def report_left_out(name: str, folder: Path, seq: int) -> None:
+    """Warn of the lines of the file `name` that are not trained on; refuse it if that is all."""
+    lengths = open_chats(folder).lengths
+    usable, kinds, shown = int((lengths <= seq).sum()), Counter[str](), list[str]()
+    listing = folder.with_name(f"{folder.name}-left-out-at-{seq}.txt")
+    draft = listing.with_name(f".{listing.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            for line, kind, reason in _left_out(folder, seq):
+                kinds[kind] += 1
+                print(text := f"{name}: line {line}: {kind}: {reason}", file=file)
+                if len(shown) < _SHOWN:
+                    shown.append(f"  {text}")
+        if kinds:
+            draft.replace(listing)
+    finally:
+        draft.unlink(missing_ok=True)
+
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
+    details = [*shown, f"  All are listed in {listing}"] if kinds else []
+    if len(lengths) > usable:
+        details.append(f"  seq={lengths.max()} would hold the longest.")
+    if not usable:
+        advice = "Raise seq." if len(lengths) else FORMS
+        if kinds and kinds.most_common(1)[0][0] == REFUSED:
+            advice = "Change the conversations, or use a tokenizer whose template takes them."
+        head = f"{name} has no conversation to train on ({counts or 'it is blank'}). {advice}"
+        raise ChatError("\n".join([head, *details]))
+    if kinds:
+        total = _counted(usable + kinds.total(), "conversation")
+        log.warning(
+            "\n".join([f"{name}: left out {kinds.total():,} of {total}: {counts}.", *details])
+        )
+    ignored, first_line = lines_without_their_tools(folder)
+    if ignored:
+        log.warning(
+            f"{name}: the chat template ignores the tools of {_counted(ignored, 'conversation')}, "
+            f"first on line {first_line}. The model is trained without seeing them."
+        )
+
+
+def report_passes(name: str, packs: Split, samples: float) -> None:
+    """Say what the file `name` comes to, in a run that draws `samples` sequences from it."""
+    train, validation = packs
+    tokens = int(train.chats.lengths[train.members].sum())
+    held_out = f", and {len(validation.members):,} held out for validation" if validation else ""
+    passes = samples / len(train)
+    log.info(
+        f"{name}: {_counted(len(train.members), 'conversation')} in "
+        f"{_counted(len(train), 'sequence')}, {tokens / (len(train) * train.seq):.1%} full"
+        f"{held_out}. The run makes {passes:,.{2 if passes >= 0.1 else 4}f} passes over them; "
+        f"one pass takes {len(train) * train.seq:,} tokens."
+    )
+    if passes > _MANY_PASSES:
+        log.warning(f"{name}: the model may learn so many passes by heart. Lower tokens for fewer.")
