@@ -5,6 +5,8 @@ from pathlib import Path
 
 from configurator.engines import engine_for
 from configurator.engines.command import RECIPE_NAME
+from configurator.engines.convert_weights import HUGGING_FACE, UnusableError, find_weights
+from configurator.engines.initial_weights import weights_here
 from configurator.errors import InputError, shown
 from configurator.files.checkpoint_folders import (
     Checkpoint,
@@ -15,7 +17,11 @@ from configurator.files.checkpoint_folders import (
 )
 from configurator.files.reading import path_exists, user_path
 from configurator.files.recipe_file import read_recipe
-from configurator.huggingface.weight_files import check_for_transformers, check_weights
+from configurator.huggingface.weight_files import (
+    check_for_bridge,
+    check_for_transformers,
+    check_weights,
+)
 from configurator.megatron.support import exact_release_hints
 from configurator.recipes.init_changes import change_warnings
 from configurator.recipes.schema import Recipe
@@ -34,6 +40,12 @@ def initial_weights(recipe: Recipe) -> Checkpoint | Path | None:
     if found := find_checkpoint(user_path(init)):
         require_same_weights(found, recipe.model)
         return found
+    with contextlib.suppress(UnusableError):  # then it is no folder of ours either
+        if (other := find_weights(user_path(init))) and other.writer in ("megatron-lm", "bridge"):
+            raise InputError(
+                f"init={shown(init, 200)} is a checkpoint of engine={other.writer}, which our "
+                f"trainer does not read. Use engine={other.writer}."
+            )
     if reason := _why_inexact(recipe):
         raise InputError(f"init={shown(init, 200)} cannot be loaded: {reason}")
     return user_path(init)
@@ -49,36 +61,55 @@ def _why_inexact(recipe: Recipe) -> str | None:
 
 
 def _is_loaded_by_us(recipe: Recipe) -> bool:
-    """Return whether our trainer or an example reads `init`. A user's script may read anything."""
+    """Return whether we know how `init` is read. A user's script may read anything."""
     has_own_script = not recipe.launch.runs_megatron and recipe.launch.entrypoint
     return not (has_own_script or engine_for(recipe).support(recipe).obstacles)
+
+
+def _checked_for_our_trainer(recipe: Recipe, folder: Path) -> list[str]:
+    if _is_planned_run(folder):
+        return _checked_against_job(recipe, folder, has_run=False)
+    weights = initial_weights(recipe)
+    if isinstance(weights, Checkpoint):
+        return change_warnings(model_differences(weights.recipe.model, recipe.model))
+    return check_weights(folder, recipe.model).warnings
+
+
+def _checked_for_megatron(recipe: Recipe, folder: Path) -> list[str]:
+    """Check what a job of Megatron-LM or Bridge starts from."""
+    found = weights_here(recipe)
+    if found is None:
+        return _checked_against_job(recipe, folder, has_run=False)
+    if found.writer == HUGGING_FACE and found.is_converted:
+        return check_weights(found.path, recipe.model).warnings
+    if found.writer == HUGGING_FACE:
+        return check_for_bridge(found.path, recipe.model)
+    # A checkpoint of ours holds its recipe. Those of the other engines lie in their job's folder.
+    for job in (found.path, *[found.path.parent.parent] * (found.writer != "megatron-core")):
+        if (job / RECIPE_NAME).is_file():
+            return _checked_against_job(recipe, job, has_run=True)
+    return [f"The shapes in {found.path} are checked only when the job starts."]
+
+
+def _checked_against_job(recipe: Recipe, job: Path, *, has_run: bool) -> list[str]:
+    earlier = read_recipe(job)
+    require_same_weights(Checkpoint(job, earlier, Progress()), recipe.model)
+    warnings = change_warnings(model_differences(earlier.model, recipe.model))
+    waiting = f"init={shown(str(job), 200)} holds no checkpoint yet. Run that job first."
+    return warnings if has_run else [waiting, *warnings]
 
 
 def _is_planned_run(folder: Path) -> bool:
     """Whether it is a job that has saved nothing yet, as when two stages are planned together."""
     is_job = (folder / RECIPE_NAME).is_file() and not (folder / "config.json").exists()
-    return is_job and find_checkpoint(folder) is None
+    return is_job and find_weights(folder) is None
 
 
-def require_loadable(recipe: Recipe) -> None:
-    """Raise what the job would raise about `init`. Weights that are not here may come later."""
-    init = recipe.training.init
-    if init is None or not path_exists(init) or not _is_loaded_by_us(recipe):
-        return
-    folder = user_path(init)
-    try:
-        if not recipe.launch.runs_megatron:
-            check_for_transformers(folder, recipe.model)
-        elif _is_planned_run(folder):
-            require_same_weights(Checkpoint(folder, read_recipe(folder), Progress()), recipe.model)
-        elif isinstance(initial_weights(recipe), Path):
-            check_weights(folder, recipe.model)
-    except OSError as error:
-        raise InputError(f"init={shown(init, 200)} cannot be read: {error.strerror}.") from None
+def require_loadable(recipe: Recipe) -> list[str]:
+    """Raise what the job would raise about `init`, or return what to know about those weights.
 
-
-def init_warnings(recipe: Recipe) -> list[str]:
-    """Say where `require_loadable` had no weights to check, and what is not taken from them."""
+    Weights that are not on this machine may come later.
+    """
     init = recipe.training.init
     if init is None or "://" in init or not _is_loaded_by_us(recipe):
         return []
@@ -87,12 +118,22 @@ def init_warnings(recipe: Recipe) -> list[str]:
         if recipe.launch.runs_megatron and (reason := _why_inexact(recipe)):
             warnings.append(f"The job will refuse Hugging Face weights: {reason}")
         return warnings
-    with contextlib.suppress(InputError, OSError):  # `require_loadable` reports those
-        if _is_planned_run(user_path(init)):
-            return [f"init={shown(init, 200)} holds no checkpoint yet. Run that job first."]
-        weights = initial_weights(recipe) if recipe.launch.runs_megatron else None
-        if isinstance(weights, Checkpoint):
-            return change_warnings(model_differences(weights.recipe.model, recipe.model))
-        if weights:
-            return check_weights(weights, recipe.model).warnings
+    folder = user_path(init)
+    try:
+        if recipe.launch.engine == "megatron-core":
+            return _checked_for_our_trainer(recipe, folder)
+        if recipe.launch.runs_megatron:
+            return _checked_for_megatron(recipe, folder)
+        check_for_transformers(folder, recipe.model)
+    except OSError as error:
+        raise InputError(f"init={shown(init, 200)} cannot be read: {error.strerror}.") from None
+    except UnusableError as error:
+        raise InputError(str(error)) from None
+    return []
+
+
+def init_warnings(recipe: Recipe) -> list[str]:
+    """Return the warnings of `require_loadable`. Its refusals are reported elsewhere."""
+    with contextlib.suppress(InputError):
+        return require_loadable(recipe)
     return []

@@ -274,7 +274,9 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
     elif request.training.get("mode") == "pretrain":
         defaults = replace(defaults, mode="pretrain", lora_rank=None, lora_targets=())
     training = patched(defaults, request.training, "training")
-    if training.mode != "pretrain" and not training.init:
+    # Such a job of Bridge asks for its weights when it starts.
+    asks_for_weights = training.is_on_chats and request.engine == "bridge"
+    if training.mode != "pretrain" and not (training.init or asks_for_weights):
         notes.append("No init is given, so the weights start at random. Set init= to fine-tune.")
     batch_is_customary = not (request.batch_is_fixed or request.starts_finetuning or by_law)
     if batch_is_customary and training.seq != defaults.seq:
