@@ -7,7 +7,7 @@ import math
 import statistics
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,13 @@ from configurator.errors import ConfiguratorError
 from configurator.files.checkpoint_folders import Checkpoint
 from configurator.planning.ranking import candidate_of
 from configurator.recipes.schema import Recipe
-from configurator.train import checkpoints, optimization, weights, without_transformer_engine
+from configurator.train import (
+    checkpoints,
+    optimization,
+    schedule,
+    weights,
+    without_transformer_engine,
+)
 from configurator.train.data import build_corpus
 from configurator.train.disks import host_group
 from configurator.train.loading import microbatches
@@ -81,7 +87,7 @@ class Trainer:
         self.optimizer = optimization.optimizer_for(recipe, config, self.replicas)
         if session.load_optimizer and isinstance(session.weights, Checkpoint):
             checkpoints.load_optimizer(session.weights, self.chunks, self.optimizer, session.out)
-        self.scheduler = optimization.scheduler_for(
+        self.scheduler = schedule.scheduler_for(
             recipe, self.optimizer, self.progress.schedule_steps
         )
         self.objective = Objective(recipe, self.device)
@@ -110,12 +116,10 @@ class Trainer:
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
     def _batches(
-        self, dataset: Any, first_sample: int, count: int
+        self, dataset: Any, batches: Iterable[range]
     ) -> contextlib.closing[Generator[list[Batch], None, None]]:
-        """Open this replica's share of `count` global batches."""
-        gbs = self.recipe.training.gbs
-        firsts = range(first_sample, first_sample + count * gbs, gbs)
-        return contextlib.closing(microbatches(dataset, self.recipe, firsts, self.device))
+        """Open this replica's share of these global batches."""
+        return contextlib.closing(microbatches(dataset, self.recipe, batches, self.device))
 
     def _run_batch(self, own: Sequence[Any], *, learn: bool) -> tuple[float, int]:
         """Run one global batch through the pipeline, and return its mean loss on every rank.
@@ -151,6 +155,7 @@ class Trainer:
         self.optimizer.zero_grad()
         lr, scale = self.scheduler.get_lr({}), float(self.optimizer.get_loss_scale())
         own = next(batches)
+        gbs = len(own) * self.recipe.layout.mbs * self.recipe.layout.dp
         loss, _ = self._run_batch(own, learn=True)
         updated, grad_norm, _ = self.optimizer.step()  # fp16 skips a step that overflowed
         grad_norm = float(grad_norm or 0) if updated else math.nan
@@ -163,12 +168,14 @@ class Trainer:
         self.progress = replace(
             done,
             step=done.step + 1,
-            samples=done.samples + self.recipe.training.gbs,
+            samples=done.samples + gbs,
             optimizer_steps=done.optimizer_steps + updated,
             schedule_steps=done.schedule_steps + updated,
         )
         torch.cuda.synchronize()
         record = {"step": self.progress.step, "loss": loss, "lr": lr, "grad_norm": grad_norm}
+        if self.recipe.training.batch_grows:
+            record["gbs"] = gbs
         if self.recipe.model.mtp_layers:
             sums = take_mtp_losses()
             total, count = self._summed(sum(sums), len(sums) * len(own))
@@ -188,9 +195,9 @@ class Trainer:
 
     def _validate(self) -> float:
         """Always on the same samples."""
-        count = self.recipe.training.validation.batches
+        samples = schedule.validation_batches(self.recipe.training)
         with (
-            self._batches(self.corpus.validation, 0, count) as batches,
+            self._batches(self.corpus.validation, samples) as batches,
             self._whole_weights(),
             torch.no_grad(),
         ):
@@ -218,10 +225,12 @@ class Trainer:
                 log.info(f"Saved the initial weights in {self._save(checkpoints.save)}")
             return
         log.info(f"Step {self.progress.step + 1} uses lr {self.scheduler.get_lr({}):.6g}.")
-        step_seconds, stopping = [], False
-        steps_left = max(self.session.steps_left, 1)
+        step_seconds: dict[float, list[float]] = {}  # by gbs
+        stopping = False
+        done, steps_left = self.progress, max(self.session.steps_left, 1)
+        samples = schedule.training_batches(training, done.step, done.samples, steps_left)
         with (
-            self._batches(self.corpus.train, self.progress.samples, steps_left) as batches,
+            self._batches(self.corpus.train, samples) as batches,
             recording(self.session) as record,
             checkpoints.BackgroundSaves() as background,
         ):
@@ -235,7 +244,8 @@ class Trainer:
                     background.finish()  # its loader forks, which is not safe beside a writer
                     values["validation_loss"] = self._validate()
                 record(values)
-                step_seconds.append(values["step_seconds"])
+                gbs = values.get("gbs", training.gbs)
+                step_seconds.setdefault(gbs, []).append(values["step_seconds"])
                 stopping = was_asked or step >= last_step
                 background.finish(wait=stopping)
                 is_due = not stopping and step % training.checkpoints.every_steps == 0
@@ -244,9 +254,9 @@ class Trainer:
             saved = self._save(checkpoints.save) if training.checkpoints.save else "nothing."
         log.info(f"Stopped after step {step}, with the loss {values['loss']:.4f}. Saved {saved}")
         if self.on_gpu:
-            self._compare_with_prediction(statistics.median(step_seconds))
+            self._compare_with_prediction(statistics.median(step_seconds[gbs]), gbs)
 
-    def _compare_with_prediction(self, step_seconds: float) -> None:
+    def _compare_with_prediction(self, step_seconds: float, gbs: float) -> None:
         free, total = torch.cuda.mem_get_info()
         outside_allocator = total - free - torch.cuda.memory_reserved()
         peak = torch.tensor(
@@ -254,10 +264,11 @@ class Trainer:
         )
         torch.distributed.all_reduce(peak, torch.distributed.ReduceOp.MAX)
         predicted = candidate_of(self.recipe, shipped_calibration())
+        phase = min(predicted.phases, key=lambda x: abs(x.gbs - gbs))
         log.info(
             f"Peak memory: {float(peak) / 2**30:.1f} GiB measured, {predicted.peak_memory_gib:.1f} "
             f"predicted. Step time: {step_seconds:.3g} s measured (median), "
-            f"{predicted.step_seconds:.3g} predicted."
+            f"{phase.step_seconds:.3g} predicted."
         )
 
 
