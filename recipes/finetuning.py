@@ -30,6 +30,7 @@ def defaults(pretraining: Training, weights: str | None, mode: str = "finetune")
         lora_targets=(),
         init=weights or pretraining.init,
         batch_schedule=(),
+        branch=None,
     )
     return _for_chats(fresh) if fresh.is_on_chats else _for_text(fresh)
 

@@ -256,11 +256,7 @@ class Recipe(Checked):
                 f"precision={training.precision} is not available on {shown(gpu.name)}. "
                 f"Choose from {', '.join(usable)}."
             )
-        if training.schedule.warmup_steps >= training.steps:
-            raise FieldError(
-                f"training.schedule.warmup_steps={training.schedule.warmup_steps} must be below "
-                f"the run's {training.steps:,} steps. Shorten it, or raise tokens."
-            )
+        training.check_length()
 
     @property
     def microbatches(self) -> int:

@@ -23,6 +23,7 @@ MAY_IMPORT = {
     "secrets": "",
     "recipes": "secrets",
     "files": "",
+    "chats": "files",
     "blocks": "",
     "sizing": "blocks",
     "layouts": "blocks",
@@ -30,17 +31,17 @@ MAY_IMPORT = {
     "megatron": "blocks.ops layouts sizing",
     "huggingface": "files sizing",
     "measurements": "cost files huggingface layouts megatron.layer_patterns sizing",
-    "engines": "blocks.ops cost files huggingface layouts megatron",
+    "engines": "blocks.ops chats cost files huggingface layouts megatron",
     "launchers": "engines files layouts megatron.releases secrets",
     "shell": "files",
     "review": "engines files launchers layouts megatron secrets shell",
-    "planning": "cost engines files huggingface launchers layouts megatron.releases "
+    "planning": "chats cost engines files huggingface launchers layouts megatron.releases "
     "megatron.support review sizing",
     "tune": "cost engines files launchers layouts measurements megatron planning review "
     "shell.launch_line",
     "report": "cost engines files launchers layouts megatron.releases planning sizing tune",
     # It ends by comparing the run with the plan's prediction.
-    "train": "cost.calibration files huggingface megatron planning.initial_weights "
+    "train": "chats cost.calibration files huggingface megatron planning.initial_weights "
     "planning.ranking report.progress",
     "examples": "",
     "cli": "cost engines files huggingface launchers layouts measurements megatron planning "

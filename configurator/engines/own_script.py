@@ -20,7 +20,7 @@ _EXAMPLE_MODULES = ("example_data.py", "example_run.py")
 # Training settings of what is not built here.
 _MEGATRON_ONLY = (
     *("mtp_loss", "selection_bias_rate", "lora_rank", "lora_targets", "batch_schedule"),
-    "schedule.decay_steps",
+    *("branch", "schedule.decay_steps", "schedule.decay_shape"),
 )
 
 
@@ -73,7 +73,8 @@ def _megatron_settings(training: Training) -> list[str]:
         "mode=sft": training.mode == "sft",
         "training.optimizer.name=muon": training.optimizer.name == "muon",
         "training.schedule.decay=wsd": training.schedule.decay == "wsd",
-        "batch_schedule": training.batch_schedule,
+        "batch_schedule": training.batch_grows,
+        "branch": training.branch,
     }
     return [setting for setting, holds in is_set.items() if holds]
 

@@ -8,6 +8,7 @@ from configurator.engines import rules_for
 from configurator.launchers import refusals_of
 from configurator.layouts.rules import broken_rules
 from configurator.planning.as_launched import (
+    data_refusals,
     extra_args_problems,
     init_refusals,
     launched_recipe,
@@ -36,7 +37,7 @@ def judge(recipe: Recipe, calibration: Calibration) -> Verdict:
     problems = memory_problems(candidate.peak_memory_gib, recipe.cluster)
     problems = problems or extra_args_problems(recipe, calibration)
     # It keeps its candidate, since a run that resumes has no need of its first weights.
-    return Verdict([*init_refusals(recipe), *problems], candidate)
+    return Verdict([*init_refusals(recipe), *data_refusals(recipe), *problems], candidate)
 
 
 def judge_script(script: "Imported", calibration: Calibration) -> Verdict:

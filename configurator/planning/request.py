@@ -19,10 +19,16 @@ from configurator.layouts.pins import Pins
 from configurator.layouts.space import FEATURE_AXES
 from configurator.megatron.releases import AUTO, NEWEST, OLDEST, releases_from
 from configurator.planning import law_defaults
-from configurator.planning.as_launched import init_refusals, start_warnings
+from configurator.planning.as_launched import (
+    data_refusals,
+    init_refusals,
+    start_warnings,
+    tokenizer_of_init,
+)
 from configurator.planning.batches import customary_batches, law_batches
 from configurator.planning.context_length import with_room_for_seq
 from configurator.planning.ranking import DEFAULT_TOP, Candidate, Plan, ranked
+from configurator.planning.schedules import schedule_notes
 from configurator.planning.search import Search
 from configurator.recipes import finetuning
 from configurator.recipes.catalog import FAMILIES
@@ -246,7 +252,7 @@ def stated_rate_days(request: Request, recipe: Recipe) -> float | None:
     total = None if request.sizing == SCALING else request.size_billions
     billions = (total or parameters(model) / 1e9) * active_share
     family = model.family if model.family in FAMILIES else "gpt3"
-    tokens_billions = recipe.training.tokens / 1e9
+    tokens_billions = recipe.training.own_tokens / 1e9
     return estimate_training_time(
         billions, recipe.cluster.gpus, request.tflops, tokens_billions, family
     )
@@ -274,6 +280,8 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
     elif request.training.get("mode") == "pretrain":
         defaults = replace(defaults, mode="pretrain", lora_rank=None, lora_targets=())
     training = patched(defaults, request.training, "training")
+    if training.is_on_chats and training.data and training.init and not training.tokenizer:
+        training = replace(training, tokenizer=tokenizer_of_init(training.init))
     # Such a job of Bridge asks for its weights when it starts.
     asks_for_weights = training.is_on_chats and request.engine == "bridge"
     if training.mode != "pretrain" and not (training.init or asks_for_weights):
@@ -323,6 +331,8 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
     require_expressible(recipe)
     if refusals := init_refusals(recipe):
         raise InputError(f"{refusals[0]}. With init=null, the weights start at random.")
+    if refusals := data_refusals(recipe):
+        raise InputError(f"{refusals[0]}.")
     if not request.batch_is_fixed:
         batches = _batches(request, training, by_law=by_law)
         options = (recipe_with(replace(training, gbs=n)) for n in batches)
@@ -338,7 +348,7 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
             f"The default warm-up is cut to {recipe.training.schedule.warmup_steps} steps, "
             f"a tenth of this run's {recipe.training.steps:,}."
         )
-    return recipe, tuple(notes)
+    return recipe, (*notes, *schedule_notes(recipe, stored))
 
 
 def _with_kernels(request: Request, recipe: Recipe) -> Recipe:
