@@ -3,6 +3,12 @@
 from collections.abc import Iterator
 
 from configurator.blocks.ops import (
+    ALL_GATHER,
+    ETP,
+    ETP_ONLY,
+    GATHERED,
+    ROUTED,
+    TP,
     WHOLE,
     Block,
     Collective,
@@ -31,8 +37,29 @@ def _adapted(op: Op, how: Execution) -> Iterator[Op]:
     else:
         yield op
     if isinstance(op, Linear) and how.adapts(op.name):
-        # A GPU's experts share one adapter.
-        narrow = op.input._replace(width=how.lora_rank, split=WHOLE, heads=1)
-        yield Linear(f"{op.name}.lora_a", op.input, narrow, saved=how.value_bytes, module=op.module)
-        yield Linear(f"{op.name}.lora_b", narrow, op.output, module=op.module)
-        yield Elementwise("adapter_sum", op.output, SUM_PASSES, module=op.module)
+        yield from _adapter(op, how)
+
+
+def _adapter(op: Linear, how: Execution) -> Iterator[Op]:
+    narrow = op.input._replace(width=how.lora_rank, split=WHOLE, heads=1)
+    first = Linear(f"{op.name}.lora_a", op.input, narrow, saved=how.value_bytes, module=op.module)
+    second = Linear(f"{op.name}.lora_b", narrow, op.output, module=op.module)
+    yield from _split(op, first, second, how) if how.splits_adapters else (first, second)
+    yield Elementwise("adapter_sum", op.output, SUM_PASSES, module=op.module)
+
+
+def _split(op: Linear, first: Linear, second: Linear, how: Execution) -> list[Op]:
+    """Return an adapter's GEMMs as Bridge's `ParallelLinearAdapter` spreads them over GPUs."""
+    if op.input.rows == ROUTED:
+        if how.grouped_gemm:  # all experts share one adapter, of which each ep rank has a copy
+            return [x._replace(weight_split=ETP_ONLY) for x in (first, second)]
+        return [x._replace(weight_split=ETP, experts=op.experts) for x in (first, second)]
+    if TP not in (op.input.split, op.output.split):
+        return [first, second]
+    first, second = (x._replace(weight_split=TP) for x in (first, second))
+    ops: list[Op] = [first, Collective(ALL_GATHER, first.output), second]
+    if op.output.split == TP:  # it keeps the whole input, where a trained GEMM gathers it again
+        ops += [Elementwise("input", op.input._replace(split=GATHERED), saved=how.value_bytes)]
+    else:  # each rank has some of the output's columns
+        ops += [Collective(ALL_GATHER, op.output)]
+    return [x._replace(module=op.module) for x in ops]

@@ -21,10 +21,12 @@ SEQ, DECODER_SEQ, ROUTED = "seq", "decoder_seq", "routed"
 # How a tensor is split among GPUs.
 WHOLE = "whole"
 SP = "sp"  # its rows, over tp, with sequence parallelism
+GATHERED = "gathered"  # the rows that sequence parallelism leaves with the other ranks
 TP = "tp"  # its width, over tp
 KV_HEADS = "kv_heads"  # likewise, but ranks repeat a head rather than split it
 VOCAB = "vocab"  # likewise, after padding
 ETP = "etp"  # its width, over etp
+ETP_ONLY = "etp_only"  # likewise, of a weight that all experts share
 
 # What a collective does going forward. Going backward it does the reverse.
 ALL_GATHER, REDUCE_SCATTER = "all_gather", "reduce_scatter"  # over tp
@@ -41,6 +43,9 @@ class Execution(NamedTuple):
     grouped_gemm: bool = True
     lora_rank: int = 0  # above 0, only adapters of this rank are trained
     lora_targets: tuple[str, ...] = ()  # the names of GEMMs, whole or after their last dot
+    # Adapters are spread over GPUs as Bridge does it. Rows of run tables that name no targets come
+    # from several frameworks, and are costed with whole adapters that cause no traffic.
+    splits_adapters: bool = False
 
     def adapts(self, linear: str) -> bool:
         return linear in self.lora_targets or linear.rpartition(".")[2] in self.lora_targets
@@ -78,6 +83,7 @@ class Linear(NamedTuple):
     module: str = ""
     offload: str = ""
     trained: Number = True  # if not, the backward pass has one GEMM in place of two
+    weight_split: str = ""  # where it is not that of the input and the output
 
 
 class Scores(NamedTuple):

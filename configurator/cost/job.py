@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from configurator.blocks.lora_targets import with_adapters
 from configurator.blocks.ops import Execution, Number
 from configurator.blocks.stack import Stack, stack_of
 from configurator.layouts.software import TRAITS, Software, Traits, planned_software
-from configurator.recipes.lora import DEFAULT_TARGETS, USUAL_LORA_TARGETS
+from configurator.recipes.lora import USUAL_LORA_TARGETS
 from configurator.recipes.schema import Gpu, Model, Recipe
 from configurator.recipes.sections import Mamba
 
@@ -63,6 +64,7 @@ class Job:
     moment_bytes: Number = 4  # of each of Adam's two. Below 4 the optimizer is precision-aware.
     lora_rank: Number = 0
     muon: Number = False
+    mean_gbs: Number = 0  # under a batch schedule, for the search: it times the run's mean step
     balanced_routing: Number = False  # forced to be even, as in benchmarks
     early_routing: Number = False  # by a router that has yet to learn to balance its experts
     # A sequence is of short samples, which do not attend to one another. Only run tables say so: a
@@ -94,18 +96,16 @@ def job_of(recipe: Recipe, software: Software | None = None, *, lora_rank: int =
     halves_gradients = training.grad_precision != "fp32" or (
         not recipe.launch.runs_megatron and training.precision == "fp16"
     )
-    targets: tuple[str, ...] = USUAL_LORA_TARGETS if lora_rank else ()
-    if training.lora_rank:
-        lora_rank, targets = training.lora_rank, training.lora_targets or DEFAULT_TARGETS
     how = Execution(
-        lora_targets=targets,
         value_bytes=4 if training.precision == "fp32" else 2,
         fp8=fp8,
         fused_activation=software.fused_activation,
         fp4=training.precision == "fp4",
         lora_rank=lora_rank,
+        lora_targets=USUAL_LORA_TARGETS if lora_rank else (),
         grouped_gemm=software.grouped_gemm,
     )
+    how = with_adapters(how, model, training)
     return Job(
         stack=stack_of(model, how),
         padded_vocab=model.padded_vocab or 0,
@@ -140,6 +140,6 @@ def job_of(recipe: Recipe, software: Software | None = None, *, lora_rank: int =
         ddp_at_zero_0=recipe.launch.engine == "lightning",
         fp4=how.fp4,
         moment_bytes=4 if training.optimizer_state_precision == "fp32" else 2,
-        lora_rank=lora_rank,
+        lora_rank=how.lora_rank,
         muon=training.optimizer.name == "muon",
     )

@@ -10,6 +10,7 @@ import numpy as np
 from configurator.blocks.ops import (
     DECODER_SEQ,
     ETP,
+    GATHERED,
     KV_HEADS,
     ROUTED,
     SELECTIVE_MODULES,
@@ -17,7 +18,6 @@ from configurator.blocks.ops import (
     SP,
     TP,
     VOCAB,
-    Linear,
     Number,
     Op,
     Scores,
@@ -36,7 +36,7 @@ from configurator.layouts.columns import (
 )
 from configurator.layouts.rules import data_parallel
 from configurator.layouts.software import overlaps_tp, within_link_domain
-from configurator.sizing.counts import padded, weights_of
+from configurator.sizing.counts import padded, trained_linears, weights_of
 
 
 class Held(NamedTuple):
@@ -57,6 +57,9 @@ class Shard:
         self.tp, self.cp = layouts.tp.astype(float), layouts.cp.astype(float)
         self.dp = data_parallel(job.gpus, layouts)
         self.microbatches = np.maximum(np.ceil(job.gbs / (layouts.mbs * self.dp)), 1)
+        self.timed_microbatches = self.microbatches
+        if np.any(job.mean_gbs):
+            self.timed_microbatches = job.mean_gbs / (layouts.mbs * self.dp)
         # How many ways the tensors between two blocks are split.
         self.sp = np.where(layouts.sequence_parallel, self.tp, 1.0)
         vocab = padded(job.stack.output_layer.output.width, layouts.tp)
@@ -88,6 +91,8 @@ class Shard:
     def values(self, tensor: Tensor) -> Number:
         """Return how many of the tensor's values are on one GPU."""
         values = self.rows(tensor) * self.width(tensor)
+        if tensor.split == GATHERED:
+            return values - values / self.sp
         return values / self.sp if tensor.split == SP else values
 
     def score_rows(self, op: Scores) -> Number:
@@ -99,7 +104,8 @@ class Shard:
         split = weights.over_tp / self.tp
         return Held(
             dense=weights.whole + split + weights.per_word * self.vocab,
-            expert=(weights.over_ep + weights.over_ep_and_etp / x.etp) / x.ep,
+            expert=(weights.over_ep + weights.over_ep_and_etp / x.etp) / x.ep
+            + weights.over_etp / x.etp,
             split=split,
         )
 
@@ -174,8 +180,7 @@ class Shard:
         if not np.any(self.job.lora_rank):
             return self
         trained, kinds = copy.copy(self), self.job.stack.kinds
-        adapters = ([op for op in x.ops if isinstance(op, Linear) and op.trained] for x in kinds)
-        trained.layer_parameters = [self.parameters(ops) for ops in adapters]
+        trained.layer_parameters = [self.parameters(trained_linears(x.ops)) for x in kinds]
         trained.end_parameters, trained.word_parameters = (0, 0), np.zeros_like(self.vocab)
         return trained
 

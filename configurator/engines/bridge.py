@@ -3,21 +3,32 @@
 from dataclasses import replace
 from importlib import resources
 
-from configurator.engines.bridge_bases import BASE_RULES, VANILLA, base_obstacles, base_of
+from configurator.engines.bridge_bases import (
+    BASE_RULES,
+    VANILLA,
+    base_obstacles,
+    base_of,
+    runner_recipe,
+)
 from configurator.engines.bridge_features import (
     allocator_environment,
     feature_warnings,
     own_overrides,
 )
+from configurator.engines.bridge_finetuning import finetuning_warnings
 from configurator.engines.bridge_overrides import overrides
 from configurator.engines.bridge_settings import attention_environment, planned_settings, settings
 from configurator.engines.command import MEGATRON_METRICS, Command, Engine, Folder, Support, Under
 from configurator.engines.environment import ENVIRONMENT_RULES, environment
+from configurator.engines.initial_weights import init_fixes, with_initial_weights
 from configurator.engines.megatron_data import data_warnings
-from configurator.engines.megatron_models import model_notes, on_release
+from configurator.engines.megatron_models import model_notes, muon_fixes, on_release
 from configurator.engines.megatron_saving import HOST_RULES
+from configurator.engines.megatron_schedule import schedule_fixes, schedule_warnings
 from configurator.engines.shipped_fixes import FIXES_FOLDER, fixes_files
 from configurator.errors import shown
+from configurator.layouts.lora_rules import LORA_RULES, lora_refusals
+from configurator.layouts.packing_rules import packing_notes, stock_packing_refusals
 from configurator.layouts.rules import RULES
 from configurator.megatron.architecture_support import model_at_length, stock_obstacles
 from configurator.megatron.flags import estimate_follows
@@ -30,6 +41,7 @@ CHECKOUT = "BRIDGE_PATH"
 COMMIT = "067f987df03b8355b03192d88d70f1709fedf51a"  # 0.7.0, whose runner is checked too
 RUNNER = "scripts/training/run_recipe.py"
 RECIPES_MODULE = "bridge_recipes"  # carried by the jobs whose base is not one of Bridge's recipes
+FINETUNING_MODULE = "bridge_finetuning_recipes"
 MOCK_DATASET, INDEXED_DATASET = "mock", "megatron-indexed"
 # The runner's other options are short for overrides, and lose to ours without a word.
 SWITCHES = ("--dry-run", "--deterministic", "--dump-env")
@@ -49,30 +61,49 @@ def _checkout(recipe: Recipe) -> Folder:
     )
 
 
-def _recipes_files() -> dict[str, str]:
-    name = f"{RECIPES_MODULE}.py"
-    return {f"{FIXES_FOLDER}/{name}": (resources.files(__package__) / name).read_text("utf-8")}
+def _recipes_modules(recipe: Recipe) -> tuple[str, ...]:
+    """Return the modules of recipes that the job carries. The first starts the runner."""
+    if recipe.training.is_on_chats:
+        return FINETUNING_MODULE, RECIPES_MODULE
+    return () if base_of(recipe.model) is VANILLA else (RECIPES_MODULE,)
+
+
+def _files(recipe: Recipe) -> dict[str, str]:
+    lora_fixes = ("lora_fixes",) if recipe.training.mode == "lora" else ()
+    files = fixes_files(
+        *init_fixes(recipe), *lora_fixes, *muon_fixes(recipe), *schedule_fixes(recipe)
+    )
+    for name in (f"{module}.py" for module in _recipes_modules(recipe)):
+        files[f"{FIXES_FOLDER}/{name}"] = (resources.files(__package__) / name).read_text("utf-8")
+    return files
+
+
+def _selection(recipe: Recipe) -> list[str]:
+    """Return the runner's options that choose the recipe, the mode and the kind of data."""
+    training, chosen = recipe.training, ["--recipe", runner_recipe(recipe)]
+    if training.is_on_chats:
+        return [*chosen, "--mode", training.mode]
+    dataset = INDEXED_DATASET if training.data else MOCK_DATASET
+    return [*chosen, "--mode", "pretrain", "--dataset", dataset]
 
 
 def command(recipe: Recipe) -> Command:
-    base = base_of(recipe.model)
-    dataset = INDEXED_DATASET if recipe.training.data else MOCK_DATASET
-    selection = ["--recipe", base.recipe, "--mode", "pretrain", "--dataset", dataset]
-    return Command(
+    job = Command(
         entry_point=recipe.launch.entrypoint or Under(CHECKOUT, RUNNER),
-        arguments=[*selection, *overrides(settings(recipe)), *recipe.launch.extra_args],
+        arguments=[*_selection(recipe), *overrides(settings(recipe)), *recipe.launch.extra_args],
         env=attention_environment(recipe) | allocator_environment(recipe) | environment(recipe),
         processes_per_node=recipe.cluster.ranks_per_node,
         folders={} if recipe.launch.entrypoint else {CHECKOUT: _checkout(recipe)},
-        files=fixes_files() | ({} if base is VANILLA else _recipes_files()),
-        module=None if base is VANILLA else RECIPES_MODULE,
+        files=_files(recipe),
+        module=next(iter(_recipes_modules(recipe)), None),
         python_path=(FIXES_FOLDER,),
         log_metrics=MEGATRON_METRICS,
     )
+    return with_initial_weights(job, recipe)
 
 
 def refusals(recipe: Recipe) -> list[str]:
-    reasons = precision_refusals(recipe)
+    reasons = [*precision_refusals(recipe), *stock_packing_refusals(recipe), *lora_refusals(recipe)]
     if recipe.cluster.gpu.is_cpu:
         reasons.append(
             "gpu=cpu needs engine=megatron-core or megatron-lm: Megatron-Bridge runs only on GPUs"
@@ -111,18 +142,13 @@ def _obstacles(recipe: Recipe) -> list[str]:
             f"Megatron-Bridge learns exactly seq={training.seq} positions, not "
             f"{model.max_positions}; set model.max_positions={training.seq}"
         )
-    if training.init:
-        obstacles.append(
-            "init= needs engine=megatron-core; for weights that Megatron-Bridge can read, put "
-            "checkpoint.pretrained_checkpoint=FOLDER in extra_args instead"
-        )
     return obstacles
 
 
 def _clashes(recipe: Recipe) -> list[str]:
     """What the user set over the settings that the estimate depends on."""
-    planned, kernels = planned_settings(recipe), attention_environment(recipe)
-    keys = own_overrides(recipe)
+    planned = {key.lstrip("+") for key in planned_settings(recipe)}
+    kernels, keys = attention_environment(recipe), own_overrides(recipe)
     clashing = {
         "extra_args": [key for key in keys if key in planned and not estimate_follows(key)],
         "env": [name for name, own in recipe.launch.env.items() if kernels.get(name, own) != own],
@@ -142,6 +168,7 @@ def support(recipe: Recipe) -> Support:
         substitutions.append("embeddings that are not scaled by sqrt(hidden)")
     warnings = [*data_warnings(recipe), *_clashes(recipe), *exact_release_hints(recipe)]
     warnings += [*base_of(recipe.model).warnings, *feature_warnings(recipe)]
+    warnings += [*finetuning_warnings(recipe), *schedule_warnings(recipe)]
     if _needs_newer_bridge(recipe):
         warnings.append(
             f"megatron={recipe.launch.megatron} needs Megatron-Bridge {_NEWER_BRIDGE}, which "
@@ -153,11 +180,12 @@ def support(recipe: Recipe) -> Support:
 
 
 def _plan_notes(recipe: Recipe) -> list[str]:
-    return model_notes(on_release(recipe, NEWEST))  # the recipe's release limits no layout here
+    # The recipe's release limits no layout here.
+    return [*model_notes(on_release(recipe, NEWEST)), *packing_notes(recipe)]
 
 
 ENGINE = Engine(
-    rules=(*RULES, *BASE_RULES, *ENVIRONMENT_RULES, *HOST_RULES),
+    rules=(*RULES, *BASE_RULES, *LORA_RULES, *ENVIRONMENT_RULES, *HOST_RULES),
     support=support,
     command=command,
     refusals=refusals,

@@ -6,6 +6,7 @@ Each base has its limits here. They are read from Bridge 0.7.0 and 0.8.0, and ho
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from configurator.engines import bridge_finetuning_recipes as finetuning
 from configurator.engines.bridge_overrides import NULL, Settings
 from configurator.engines.bridge_recipes import VANILLA_RECIPE, recipe_name
 from configurator.layouts.rule import Rule
@@ -18,7 +19,7 @@ Conditions = Mapping[str, object]  # what holds, by its description
 
 
 class Base(NamedTuple):
-    recipe: str  # the runner's --recipe
+    provider: str  # its name in bridge_recipes.py
     adds: tuple[str, ...] = ()  # the fields of a `Model` that it has beyond megatron-core's table
     settings: Callable[[Recipe], Settings] = lambda _: {}  # they win over the table's
     purpose: str = ""  # what only this base has
@@ -151,29 +152,29 @@ def _sparse_settings(recipe: Recipe) -> Settings:
 
 
 _GEMMA_FIELDS = ("norm_placement", "scaled_embeddings", "rope_theta_in_window")
-VANILLA = Base(VANILLA_RECIPE)
-MIXED = Base(recipe_name("mixed"))
-GATED_DELTA = Base(recipe_name("variant"))
-LATENT = Base(recipe_name("latent"), settings=_latent_settings)
-LATENT_AND_GATED_DELTA = LATENT._replace(recipe=recipe_name("latent_variant"))
+VANILLA = Base(finetuning.PLAIN_PROVIDER)
+MIXED = Base("mixed")
+GATED_DELTA = Base("variant")
+LATENT = Base("latent", settings=_latent_settings)
+LATENT_AND_GATED_DELTA = LATENT._replace(provider="latent_variant")
 SPARSE = Base(
-    recipe_name("latent_variant"),
+    "latent_variant",
     settings=_sparse_settings,
     purpose="sparse attention",
     needs=_sparse_needs,
 )
 HYBRID = Base(
-    recipe_name("hybrid"),
+    "hybrid",
     settings=lambda r: {"model.mamba_chunk_size": r.model.mamba and r.model.mamba.chunk},
 )
 WHOLE_QK_NORM = Base(
-    recipe_name("whole_qk_norm"),
+    "whole_qk_norm",
     ("qk_norm_kind",),
     purpose="QK norms over the whole projection",
     needs=_whole_qk_norm_needs,
 )
 GEMMA2 = Base(
-    recipe_name("gemma2"),
+    "gemma2",
     (*_GEMMA_FIELDS, "attention_softcap", "logit_softcap"),
     _gemma2_settings,
     "soft caps, in Gemma 2's layers,",
@@ -181,7 +182,7 @@ GEMMA2 = Base(
     ("Soft caps need Megatron-Bridge 0.6 or 0.7: 0.8.0 removed Gemma 2's provider.",),
 )
 GEMMA3 = Base(
-    recipe_name("gemma3"),
+    "gemma3",
     _GEMMA_FIELDS,
     _gemma3_settings,
     "norms before and after each sublayer, in Gemma 3's layers,",
@@ -204,6 +205,14 @@ def base_of(model: Model) -> Base:
         (expert_frequency(model), MIXED),
     )
     return next((base for is_called_for, base in choices if is_called_for), VANILLA)
+
+
+def runner_recipe(recipe: Recipe) -> str:
+    """Return the runner's --recipe."""
+    base = base_of(recipe.model)
+    if recipe.training.is_on_chats:
+        return finetuning.recipe_name(base.provider)
+    return VANILLA_RECIPE if base is VANILLA else recipe_name(base.provider)
 
 
 def base_obstacles(recipe: Recipe) -> list[str]:

@@ -40,11 +40,14 @@ def _written(value: Any) -> str:
     if isinstance(value, Under):
         # OmegaConf joins the two in the job. Joined by the shell, the folder's name would have to
         # survive Hydra's grammar unquoted.
-        return _quoted(f"${{oc.env:{value.variable}}}/{escape_interpolations(value.name)}")
+        below = value.name and f"/{escape_interpolations(value.name)}"
+        return _quoted(f"${{oc.env:{value.variable}}}{below}")
     if isinstance(value, Imported):
         return f"{{_target_:{value.name},_call_:false}}"
     if isinstance(value, str):
         return value if _PLAIN_WORD.fullmatch(value) else _quoted(escape_interpolations(value))
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_written(x)}" for key, x in value.items()) + "}"
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_written, value))}]"
     return str(value).lower()

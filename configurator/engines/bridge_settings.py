@@ -9,9 +9,12 @@ from typing import Any
 
 from configurator.engines.bridge_bases import base_of
 from configurator.engines.bridge_features import feature_settings
+from configurator.engines.bridge_finetuning import finetuning_settings
 from configurator.engines.bridge_overrides import NULL, Imported, Settings, path_from_launch
 from configurator.engines.command import Under
+from configurator.engines.initial_weights import WEIGHTS, starts_from_weights
 from configurator.engines.megatron_data import checkpoint_folder
+from configurator.engines.megatron_schedule import schedule_overrides
 from configurator.megatron.setting import TRANSFORMER, Config, Setting
 from configurator.megatron.settings import PLANNED, RUN, megatron_config
 from configurator.recipes.kernels import kernels_of
@@ -60,6 +63,7 @@ def planned_settings(recipe: Recipe) -> Settings:
         "ddp.check_for_nan_in_grad": checks_for_nan,
         "rerun_state_machine.check_for_nan_in_loss": checks_for_nan,
         **base_of(recipe.model).settings(recipe),
+        **finetuning_settings(recipe),
     }
 
 
@@ -96,6 +100,7 @@ def _data_and_checkpoints(recipe: Recipe) -> Settings:
         "dataset.path_to_cache": path_from_launch(cache) if cache else None,
         "checkpoint.save": checkpoints if training.checkpoints.save else NULL,
         "checkpoint.load": checkpoints,
+        "checkpoint.pretrained_checkpoint": WEIGHTS if starts_from_weights(recipe) else None,
         # torchrun signals a rank's whole process group, and a dead loader would end the rank.
         "train.exit_signal_handler_for_dataloader": True,
         "logger.tensorboard_dir": NULL,  # the base would write into the checkout
@@ -109,4 +114,5 @@ def settings(recipe: Recipe) -> Settings:
         **feature_settings(recipe),
         **_tokenizer(recipe),
         **_data_and_checkpoints(recipe),
+        **schedule_overrides(recipe),
     }

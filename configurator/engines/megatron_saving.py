@@ -26,7 +26,7 @@ SCHEDULE_OVERRIDES = {
 def _saved_gib_per_gpu(recipe: Recipe, pp: Column) -> Column:
     """Return what a GPU of the largest stage writes. All GPUs of a stage write a like share."""
     job = job_of(recipe)
-    whole = Shard(job, Layouts.of([Layout()]))
+    whole = Shard(job, Layouts.of([Layout()])).trained  # LoRA saves only its adapters
     in_layers = summed(job.stack.counts, [kind.total for kind in whole.layer_parameters])
     share = np.ceil(job.stack.depth / pp) / job.stack.depth
     stage = share * in_layers + np.where(pp > 1, whole.word_parameters, sum(whole.end_parameters))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from configurator.blocks.lora_targets import targets_of
 from configurator.engines import command_of, engine_for
 from configurator.engines.command import JOB_FOLDER, Support, Under, support_notes
 from configurator.engines.environment import environment
@@ -22,6 +23,7 @@ from configurator.report.explanation import explanation_data
 from configurator.report.tables import rounded
 from configurator.sizing.counts import (
     active_parameters,
+    adapter_parameters,
     mtp_parameters,
     non_embedding_parameters,
     parameters,
@@ -134,6 +136,34 @@ def estimate_data(candidate: Candidate) -> dict[str, Any]:
     }
 
 
+def _phase_data(candidate: Candidate) -> dict[str, Any]:
+    if not candidate.recipe.training.batch_grows:
+        return {}
+    phases = [
+        x._asdict() | {"step_seconds": rounded(x.step_seconds), "days": rounded(x.days)}
+        for x in candidate.phases
+    ]
+    return {"phases": phases}
+
+
+def _rare_training_data(recipe: Recipe) -> dict[str, Any]:
+    """Return the keys of `training` that only some jobs have."""
+    training = recipe.training
+    values = {
+        "mode": training.is_on_chats and training.mode,
+        "lora_rank": training.lora_rank,
+        "lora_targets": targets_of(recipe.model, training),
+        "batch_schedule": training.batch_schedule,
+        "branch": training.branch,
+        "branch_tokens": training.branch and training.own_tokens,
+    }
+    return {key: value for key, value in values.items() if value}
+
+
+def _trainable_data(recipe: Recipe) -> dict[str, int]:
+    return {"trainable_parameters": adapter_parameters(recipe)} if recipe.training.lora_rank else {}
+
+
 def _breakdown_data(candidate: Candidate) -> dict[str, Any]:
     def items(values: dict[str, float]) -> dict[str, float]:
         return {name: rounded(value) for name, value in values.items()}
@@ -183,10 +213,12 @@ def plan_document(written: WrittenPlan) -> dict[str, Any]:
             "parameters": parameters(model),
             "active_parameters": active_parameters(model),
             "mtp_parameters": mtp_parameters(model),
+            **_trainable_data(written.recipe),
             **written.counted_size,
             **{name: getattr(model, name) for name in shape},
         },
-        "training": {name: getattr(training, name) for name in settings},
+        "training": {name: getattr(training, name) for name in settings}
+        | _rare_training_data(written.recipe),
         "cluster": {
             "gpus": cluster.gpus,
             "gpus_per_node": cluster.gpus_per_node,
@@ -211,6 +243,7 @@ def plan_document(written: WrittenPlan) -> dict[str, Any]:
                 "days": rounded(written.days(candidate)),
                 "ties_with_best": written.ties_with_best(candidate),
                 **written.costs(candidate),
+                **_phase_data(candidate),
                 **_breakdown_data(candidate),
                 **_command_data(written, candidate.recipe),
             }

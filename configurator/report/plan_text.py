@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from configurator.blocks.lora_targets import targets_of
 from configurator.cost.calibration import shipped_calibration
 from configurator.launchers import launch_hint
 from configurator.launchers.shell import quoted
@@ -18,7 +19,7 @@ from configurator.report.explanation import explanation_text
 from configurator.report.features import extra_lines, feature_marks
 from configurator.report.plan_data import WrittenPlan
 from configurator.report.tables import figure, short_count, table_text
-from configurator.sizing.counts import active_parameters, parameters
+from configurator.sizing.counts import active_parameters, adapter_parameters, parameters
 
 RANGE_NOTE = "Uncalibrated, the range held about 80% of runs from clusters left out of the fit."
 CALIBRATION_HINT = "To narrow it, run configure calibrate on about five of your Megatron logs."
@@ -35,6 +36,17 @@ def describe_model(recipe: Recipe) -> str:
         ffn = f"top {model.top_k} of {model.experts} experts of {ffn}"
     shape = f"{depth} layers, hidden {model.hidden}, {heads}, {ffn}"
     return f"{model.name}: {size}, {shape}, lr {recipe.training.lr:g}"
+
+
+def adapter_lines(recipe: Recipe) -> list[str]:
+    model, training = recipe.model, recipe.training
+    if not training.lora_rank:
+        return []
+    count = adapter_parameters(recipe)
+    return [
+        f"LoRA of rank {training.lora_rank} on {', '.join(targets_of(model, training))}: "
+        f"{short_count(count)} trainable parameters ({count / parameters(model):.2%})"
+    ]
 
 
 def assumptions(recipe: Recipe) -> str:
@@ -55,9 +67,10 @@ def assumptions(recipe: Recipe) -> str:
         needs += cluster.libraries
     if recipe.launch.own_megatron != OLDEST:
         needs.append(f"Megatron {series(recipe.launch.own_megatron)} or later")
+    gbs = f"{training.batches[0]} to {training.gbs}" if training.batch_grows else training.gbs
     return (
         f"Assumes {cluster.gpus} x {cluster.gpu.name}{network}, seq {training.seq}, "
-        f"gbs {training.gbs}, {short_count(training.tokens)} tokens, {precision}, "
+        f"gbs {gbs}, {short_count(training.own_tokens)} tokens, {precision}, "
         f"{', '.join(needs)}, {attention} attention"
     )
 
@@ -109,7 +122,21 @@ def ranking_notes(written: WrittenPlan, tie: str, tight: str) -> list[str]:
         lines.append(f"{tight} marks a tight fit: it could still run out of memory.")
     if plan.best.step_seconds > min(c.step_seconds for c in plan.candidates) * (1 + 1e-6):
         lines.append("#1 is nearly as fast as #2, and simpler or roomier.")
-    return [*lines, *split_lines(recipe)]
+    if recipe.training.is_on_chats:
+        lines.append("Times are for conversations that fill a sequence. Shorter ones run faster.")
+    return [*lines, *_phase_lines(plan.best), *split_lines(recipe)]
+
+
+def _phase_lines(best: Candidate) -> list[str]:
+    if not best.recipe.training.batch_grows:
+        return []
+    return [
+        "Steps and rates are those of the last batch, and the days are a sum. For #1:",
+        *(
+            f"  gbs {x.gbs}: {x.steps:,} steps of {figure(x.step_seconds)} s, {figure(x.days)} days"
+            for x in best.phases
+        ),
+    ]
 
 
 def stated_rate_notes(written: WrittenPlan) -> list[str]:
@@ -124,7 +151,7 @@ def stated_rate_notes(written: WrittenPlan) -> list[str]:
 
 def print_plan(written: WrittenPlan, page: Path | None) -> None:
     plan, recipe = written.plan, written.recipe
-    print(describe_model(recipe), *layer_lines(recipe.model), sep="\n")
+    print(describe_model(recipe), *layer_lines(recipe.model), *adapter_lines(recipe), sep="\n")
     print(assumptions(recipe), "", sep="\n")
     marks = feature_marks([candidate.layout for candidate in plan.candidates])
     rows = _rows(written, marks.cells)

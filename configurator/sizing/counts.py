@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from configurator.blocks.lora_targets import with_adapters
 from configurator.blocks.ops import (
     DECODER_SEQ,
     ETP,
+    ETP_ONLY,
     ROUTED,
     TP,
     VOCAB,
     Elementwise,
+    Execution,
     Linear,
     Lookup,
     Number,
@@ -22,9 +25,11 @@ from configurator.blocks.ops import (
     Tensor,
 )
 from configurator.blocks.stack import Stack, stack_of
+from configurator.recipes.kernels import kernels_of
 from configurator.recipes.schema import Model, Recipe, Training
 
 VOCAB_MULTIPLE = 128  # Megatron pads the vocabulary to a multiple of this times tp
+_SHARED_HOW = {TP: "over_tp", ETP: "over_ep_and_etp", ETP_ONLY: "over_etp"}  # by `weight_split`
 
 
 class Weights(NamedTuple):
@@ -36,6 +41,7 @@ class Weights(NamedTuple):
     over_ep_and_etp: Number = 0
     per_word: Number = 0  # for each entry of the vocabulary
     buffers: Number = 0  # parameters only to transformers
+    over_etp: Number = 0  # which all experts share
 
 
 def weights_of(ops: Sequence[Op]) -> Weights:
@@ -53,7 +59,8 @@ def weights_of(ops: Sequence[Op]) -> Weights:
         elif isinstance(op, Linear):
             # The weight is split if either side is, and the bias only with the output.
             outputs = op.experts * op.output.width
-            found[_shared_how(op.input, op.output)] += outputs * op.input.width
+            shared_how = _SHARED_HOW.get(op.weight_split) or _shared_how(op.input, op.output)
+            found[shared_how] += outputs * op.input.width
             found[_shared_how(op.output)] += outputs * op.bias
     return Weights(**found)
 
@@ -91,6 +98,18 @@ def mtp_parameters(model: Model) -> int:
     return int(_count(layer.ops, model.vocab) * model.mtp_layers // layer.uses)
 
 
+def trained_linears(ops: Sequence[Op]) -> list[Linear]:
+    return [op for op in ops if isinstance(op, Linear) and op.trained]
+
+
+def adapter_parameters(recipe: Recipe) -> int:
+    """Return the number of parameters that LoRA trains, with those in multi-token prediction."""
+    how = Execution(grouped_gemm=kernels_of(recipe).grouped_gemm is not False)
+    stack = stack_of(recipe.model, with_adapters(how, recipe.model, recipe.training))
+    kinds = zip(stack.counts, stack.kinds, strict=True)
+    return sum(n * _count(trained_linears(kind.ops), 0) // kind.uses for n, kind in kinds)
+
+
 def non_embedding_parameters(model: Model) -> int:
     """Return the number of parameters outside the embeddings and the output layer.
 
@@ -126,7 +145,8 @@ def _flops(ops: Sequence[Op], training: Training) -> float:
     multiply_adds = 0.0
     for op in ops:
         if isinstance(op, Linear):
-            multiply_adds += rows(op.input) * op.input.width * op.output.width
+            share = 1 if op.trained else 2 / 3  # a frozen weight has no GEMM for its gradient
+            multiply_adds += share * rows(op.input) * op.input.width * op.output.width
         elif isinstance(op, Scores):
             keys = float(attended_keys(op, rows(op.key)))
             multiply_adds += rows(op.query) * keys * (op.query.width + op.output.width)
@@ -136,9 +156,16 @@ def _flops(ops: Sequence[Op], training: Training) -> float:
     return 6 * multiply_adds
 
 
+def _trained_stack(model: Model, training: Training) -> Stack:
+    if not training.lora_rank:
+        return stack_of(model)
+    return stack_of(model, with_adapters(Execution(), model, training))
+
+
 def flops_per_sequence(model: Model, training: Training) -> float:
     """Return the FLOPs of the forward and backward GEMMs, without masked attention scores."""
-    return float(_summed(stack_of(model), lambda ops: _flops(ops, training), with_mtp=True))
+    stack = _trained_stack(model, training)
+    return float(_summed(stack, lambda ops: _flops(ops, training), with_mtp=True))
 
 
 def step_seconds_at_peak(recipe: Recipe) -> float:
@@ -157,6 +184,8 @@ def padded(vocab: Any, tp: Any) -> Any:
 @functools.lru_cache(maxsize=64)
 def loss_in_layers(model: Model, training: Training) -> float:
     """Return the FLOPs of the output layer, in layers."""
-    output = (1 + model.mtp_layers) * _flops([stack_of(model).output_layer], training)
+    output = (1 + model.mtp_layers) * _flops(
+        [_trained_stack(model, training).output_layer], training
+    )
     layers = model.layers + model.mtp_layers
     return output * layers / (flops_per_sequence(model, training) - output)

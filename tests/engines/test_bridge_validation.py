@@ -11,8 +11,8 @@ import pytest
 
 from configurator import modify_cfg
 from configurator.engines import bridge
-from configurator.engines.bridge_bases import GEMMA2, GEMMA3, VANILLA, base_of
-from configurator.engines.bridge_recipes import PROVIDERS, recipe_name
+from configurator.engines.bridge_bases import GEMMA2, GEMMA3, base_of, runner_recipe
+from configurator.engines.bridge_recipes import PROVIDERS, VANILLA_RECIPE, recipe_name
 from configurator.megatron.releases import NEWEST, OLDEST
 from configurator.planning.modify import reasons_against
 from configurator.recipes.kernels import kernels_of
@@ -136,8 +136,8 @@ def test_the_sample_covers_every_feature(jobs):
 
 def test_the_sample_covers_every_base_with_legal_jobs(jobs):
     built = [jobs[name] for name in BUILT & jobs.keys()]
-    bases = {base_of(recipe.model).recipe for recipe in built}
-    assert bases == {VANILLA.recipe, *map(recipe_name, PROVIDERS)}
+    bases = {runner_recipe(recipe) for recipe in built}
+    assert bases == {VANILLA_RECIPE, *map(recipe_name, PROVIDERS)}
     assert all(f"{model}-flat" in jobs for model in ARCHITECTURES)
     assert {name: bridge.support(jobs[name]).obstacles for name in jobs} == dict.fromkeys(jobs, ())
     assert {name: reasons_against(jobs[name]) for name in jobs} == {name: [] for name in jobs}

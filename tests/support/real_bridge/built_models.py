@@ -28,7 +28,7 @@ _WITHOUT_KERNELS = {
 
 
 @contextlib.contextmanager
-def _chunks(provider, gpus, rank, **changes):
+def built_chunks(provider, gpus, rank, **changes):
     provider = copy.copy(provider)
     vars(provider).update(_WITHOUT_KERNELS | changes)
     grid = SimpleNamespace(
@@ -44,18 +44,25 @@ def _chunks(provider, gpus, rank, **changes):
         yield _create_model(provider, None, provider._pg_collection)
 
 
-def stage_parameters(provider, gpus):
-    """Return the parameters on the first rank of each pipeline stage."""
-    meta, counts = torch.device("meta"), []
+def on_each_stage(provider, gpus, function):
+    """Return function(chunks) for the first rank of each pipeline stage, on the meta device."""
+    meta, results = torch.device("meta"), []
     for rank in range(0, gpus, gpus // provider.pipeline_model_parallel_size):
         with (
             mock.patch.object(torch.cuda, "current_device", lambda: meta),
             mock.patch.object(torch.distributed, "all_reduce"),  # of tied embeddings
             meta,
-            _chunks(provider, gpus, rank) as chunks,
+            built_chunks(provider, gpus, rank) as chunks,
         ):
-            counts.append(sum(x.numel() for chunk in chunks for x in chunk.parameters()))
-    return counts
+            results.append(function(chunks))
+    return results
+
+
+def stage_parameters(provider, gpus):
+    def count(chunks):
+        return sum(x.numel() for chunk in chunks for x in chunk.parameters())
+
+    return on_each_stage(provider, gpus, count)
 
 
 def logit_error(provider, config):
@@ -67,7 +74,7 @@ def logit_error(provider, config):
     positions = torch.arange(provider.seq_length)[None]
     in_fp32 = {"params_dtype": torch.float32, "bf16": False}
     in_fp32["dsa_indexer_weights_proj_output_dtype"] = "fp32"  # in bf16, other keys are chosen
-    with torch.no_grad(), _chunks(provider, 1, 0, **in_fp32) as (ours,):
+    with torch.no_grad(), built_chunks(provider, 1, 0, **in_fp32) as (ours,):
         for weight in theirs.parameters():
             if weight.ndim == 1:  # so that no two norms are alike
                 weight += torch.randn_like(weight) / 4

@@ -29,6 +29,8 @@ def request_for(recipe: Recipe, **more) -> dict:
     """`build=True` asks for the stages to be built, and `transformers=CONFIG` for a comparison."""
     command = engine_for(recipe).command(recipe)
     launch = {"WORLD_SIZE": str(recipe.cluster.gpus), "JOB_DIR": JOB_FOLDER, "PWD": LAUNCH_FOLDER}
+    # Validation asks only that these folders exist.
+    launch |= dict.fromkeys(command.lookups, str(_REPOSITORY))
     gpu = recipe.cluster.gpu
     device = {"name": f"NVIDIA {gpu.name.upper()}", "major": CAPABILITIES[gpu.generation][0]}
     return {"argv": list(command.arguments), "env": launch | command.env, "gpu": device, **more}
@@ -44,6 +46,7 @@ def ask_bridge(requests: Iterable[dict], wheels: tuple[str, str] = NEWEST) -> li
         attention     the kernels that the model may use, or the error that building it raises
         blocks_stops  with asynchronous saves: whether their workers start with SIGTERM blocked
         stage_parameters, logit_error    where they were asked for; see built_models.py
+        probe         with `probe="module:function"`, what function(config, request) returned
     """
     folders = _source_folders(wheels)
     for folder in folders:

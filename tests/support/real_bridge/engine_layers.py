@@ -44,6 +44,7 @@ class TELinear(nn.Module):
         if self.split_side is not None:
             etp, tp = config.expert_tensor_parallel_size, config.tensor_model_parallel_size
             shape[self.split_side] //= etp if is_expert else tp
+        self.out_features, self.in_features = shape
         stacked = options.get("stacked", ())
         self.weight = _weight(config, *stacked, *shape)
         self.bias = _weight(config, *stacked, shape[0]) if bias else None
@@ -63,7 +64,7 @@ class TERowParallelLinear(TELinear):
 
 
 class TELayerNormColumnParallelLinear(TELinear):
-    split_side = 0
+    split_side, return_layernorm_output = 0, False
 
     def __init__(self, input_size, output_size, *, config, eps=None, **options):
         super().__init__(input_size, output_size, config=config, **options)
@@ -72,7 +73,9 @@ class TELayerNormColumnParallelLinear(TELinear):
 
     def forward(self, x):
         weights = self.layer_norm_weight, self.layer_norm_bias
-        return super().forward(_normalized(x, *weights, self.eps, self.config))
+        normalized = _normalized(x, *weights, self.eps, self.config)
+        output, bias = super().forward(normalized)
+        return (output, bias, normalized) if self.return_layernorm_output else (output, bias)
 
 
 class TEColumnParallelGroupedLinear(TELinear):

@@ -12,7 +12,7 @@ import warnings
 from types import SimpleNamespace
 from unittest import mock
 
-from configurator.engines.bridge_recipes import add_recipes
+from configurator.engines.bridge_finetuning_recipes import add_recipes
 from tests.support.any_megatron import use_megatron
 from tests.support.real_megatron.stand_ins import (
     MOE_KERNELS,

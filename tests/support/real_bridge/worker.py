@@ -11,6 +11,7 @@ import dataclasses
 import importlib
 import json
 import os
+import pkgutil
 import signal
 import sys
 import traceback
@@ -36,10 +37,11 @@ def config_from_library(argv):
 
     parser = argparse.ArgumentParser(allow_abbrev=False)
     for option in ("--recipe", "--mode", "--dataset"):
-        parser.add_argument(option, required=True)
+        parser.add_argument(option, required=option != "--dataset")
     selection, overrides = parser.parse_known_args(argv)
     config = getattr(recipes, selection.recipe)()
-    config.dataset = build_dataset_config(config, selection.dataset)
+    if selection.dataset:
+        config.dataset = build_dataset_config(config, selection.dataset)
     config = process_config_with_overrides(config, cli_overrides=overrides)
     config.model.seq_length = config.dataset.seq_length
     return config
@@ -47,7 +49,7 @@ def config_from_library(argv):
 
 def dotted_values(config):
     """Return the attributes of the configuration and of its sections, by dotted key."""
-    values = {"dataset.mock": config.dataset.mock}  # a property, which vars() leaves out
+    values = {"dataset.mock": getattr(config.dataset, "mock", None)}  # a property: not in vars()
     for name, value in vars(config).items():
         if dataclasses.is_dataclass(value):
             values |= {f"{name}.{key}": item for key, item in vars(value).items()}
@@ -143,6 +145,8 @@ def reply_to(request, read_config):
                 config.to_yaml(os.devnull)
             if "transformers" in request:
                 built["logit_error"] = logit_error(config.model, request["transformers"])
+            if "probe" in request:
+                built["probe"] = pkgutil.resolve_name(request["probe"])(config, request)
         except Exception as error:  # Bridge refuses with asserts and errors of many kinds
             return {"error": f"{type(error).__name__}: {error}", "trace": traceback.format_exc()}
         return {
