@@ -20,11 +20,17 @@ Files = dict[str, bytes]  # by relative path
 
 CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
 TOKENIZER_FILES = (
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("*.model", "*.tiktoken", "tekken.json", "tokenization_*.py"),
+    *("tokenizer.*", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "tokenization_*.py"),
+    *("spiece.model", "sentencepiece*.model", "tiktoken.model", "*.tiktoken"),
     *("chat_template.*", "additional_chat_templates/*.jinja"),
 )
 PROCESSOR_FILES = "*processor_config.json"  # of a multimodal model
+# What a new model replaces in a folder.
+MODEL_FILES = (
+    *(CONFIG_FILE, GENERATION_FILE, PROCESSOR_FILES, *TOKENIZER_FILES),
+    *("model*.safetensors", "pytorch_model*.bin", "*model.*.index.json"),
+)
 # In a checkpoint.
 _ORIGIN_FOLDER, _TOKENIZER_FOLDER, _CONTENTS_FILE = "origin", "tokenizer", "contents.json"
 
@@ -35,7 +41,7 @@ class Origin(NamedTuple):
     folder: Path  # where it was
     config: dict[str, Any]
     generation: dict[str, Any] | None
-    processors: Files
+    other_files: Files  # its processors, and its own code
     tensors: list[Stored]
     tokenizer_digest: str
 
@@ -56,7 +62,7 @@ def digest_of(files: Files) -> str:
 
 
 def json_bytes(document: Mapping[str, Any]) -> bytes:
-    return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()
+    return (json.dumps(document, indent=2) + "\n").encode()
 
 
 def read_origin(path: Path) -> Origin:
@@ -74,8 +80,9 @@ def _origin(files: Path, folder: Path, tensors: list[Stored], tokenizer_digest: 
     generation = None
     with contextlib.suppress(InputError):  # transformers also does without a damaged one
         generation = read_json(files / GENERATION_FILE)
-    config, processors = read_json(files / CONFIG_FILE), files_in(files, PROCESSOR_FILES)
-    return Origin(folder, config, generation, processors, tensors, tokenizer_digest)
+    config = read_json(files / CONFIG_FILE)
+    other_files = files_in(files, PROCESSOR_FILES, *(["*.py"] if "auto_map" in config else []))
+    return Origin(folder, config, generation, other_files, tensors, tokenizer_digest)
 
 
 def _kept_origin(kept: Path) -> Origin:
@@ -97,7 +104,7 @@ def _origin_files(origin: Origin) -> Files:
     files = {CONFIG_FILE: json_bytes(origin.config), _CONTENTS_FILE: json.dumps(contents).encode()}
     if origin.generation is not None:
         files[GENERATION_FILE] = json_bytes(origin.generation)
-    return files | origin.processors
+    return files | origin.other_files
 
 
 def _lineage(start: Checkpoint | Path | None) -> list[Checkpoint | Path]:
