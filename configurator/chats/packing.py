@@ -10,16 +10,20 @@ from numpy.typing import NDArray
 
 from .index import Chats
 
-PADDING = 0  # any token does: it follows all that counts in its conversation
-
 
 class Packing(NamedTuple):
-    """All that decides, beside the conversations, which of them share a sequence."""
+    """All that decides, beside the conversations, what each sequence holds."""
 
     seq: int
     seed: int
     validation_share: float
     alignment: int = 1  # each conversation is padded to a multiple of it, which divides `seq`
+    spare: int = 0  # the least padding after each conversation
+    padding: int = 0  # any token does, since it follows all that counts in its conversation
+
+    @property
+    def longest(self) -> int:
+        return self.seq - self.spare
 
 
 def held_out_count(count: int, share: float) -> int:
@@ -57,9 +61,9 @@ class Packs:
     """One pass over some conversations, in a random order."""
 
     def __init__(self, chats: Chats, members: NDArray[np.int64], packing: Packing) -> None:
-        self.chats, self.seq = chats, packing.seq
+        self.chats, self.seq, self._padding = chats, packing.seq, packing.padding
         self._starts = np.cumsum(chats.lengths) - chats.lengths
-        self._sizes = -(-chats.lengths // packing.alignment) * packing.alignment
+        self._sizes = -(-(chats.lengths + packing.spare) // packing.alignment) * packing.alignment
         rng = np.random.default_rng(packing.seed)
         members = rng.permutation(members)  # or neighbours of one length would stay together
         bins = best_fit(self._sizes[members], self.seq)
@@ -75,7 +79,7 @@ class Packs:
 
     def __getitem__(self, index: int) -> dict[str, NDArray[Any]]:
         """Return a sample. Its positions start anew with each conversation and with the rest."""
-        tokens, labels = np.full((2, self.seq), PADDING, np.int64)
+        tokens, labels = np.full((2, self.seq), self._padding, np.int64)
         loss_mask, positions = np.zeros(self.seq, np.float32), np.arange(self.seq)
         at = 0
         for member in self.members[self._bounds[index] : self._bounds[index + 1]]:
@@ -97,7 +101,7 @@ class Split(NamedTuple):
 
 def split(chats: Chats, packing: Packing) -> Split:
     """Pack the conversations that fit, of which there must be one. The last ones validate."""
-    members = np.flatnonzero(chats.lengths <= packing.seq)
+    members = np.flatnonzero(chats.lengths <= packing.longest)
     cut = len(members) - held_out_count(len(members), packing.validation_share)
     held_out = Packs(chats, members[cut:], packing) if cut < len(members) else None
     return Split(Packs(chats, members[:cut], packing), held_out)

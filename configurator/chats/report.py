@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from .index import LeftOut, left_out_of, lines_without_their_tools, open_chats
-from .packing import Split
+from .packing import Packing, Split
 from .records import FORMS, REFUSED, TOO_LONG, ChatError
 
 log = logging.getLogger("configurator")
@@ -23,24 +23,28 @@ def _counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _left_out(folder: Path, seq: int) -> Iterator[LeftOut]:
+def _left_out(folder: Path, longest: int) -> Iterator[LeftOut]:
     chats = open_chats(folder)
     too_long = (
-        LeftOut(int(chats.lines[n]), TOO_LONG, f"it has {chats.lengths[n]:,} tokens, and seq={seq}")
-        for n in np.flatnonzero(chats.lengths > seq)
+        LeftOut(
+            int(chats.lines[n]),
+            TOO_LONG,
+            f"it has {chats.lengths[n]:,} tokens, and {longest:,} fit",
+        )
+        for n in np.flatnonzero(chats.lengths > longest)
     )
     return heapq.merge(left_out_of(folder), too_long)
 
 
-def report_left_out(name: str, folder: Path, seq: int) -> None:
+def report_left_out(name: str, folder: Path, packing: Packing) -> None:
     """Warn of the lines of the file `name` that are not trained on; refuse it if that is all."""
-    lengths = open_chats(folder).lengths
-    usable, kinds, shown = int((lengths <= seq).sum()), Counter[str](), list[str]()
-    listing = folder.with_name(f"{folder.name}-left-out-at-{seq}.txt")
+    lengths, longest = open_chats(folder).lengths, packing.longest
+    usable, kinds, shown = int((lengths <= longest).sum()), Counter[str](), list[str]()
+    listing = folder.with_name(f"{folder.name}-left-out-at-{longest}.txt")
     draft = listing.with_name(f".{listing.name}.{uuid.uuid4().hex}")
     try:
         with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            for line, kind, reason in _left_out(folder, seq):
+            for line, kind, reason in _left_out(folder, longest):
                 kinds[kind] += 1
                 print(text := f"{name}: line {line}: {kind}: {reason}", file=file)
                 if len(shown) < _SHOWN:
@@ -53,7 +57,7 @@ def report_left_out(name: str, folder: Path, seq: int) -> None:
     counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
     details = [*shown, f"  All are listed in {listing}"] if kinds else []
     if len(lengths) > usable:
-        details.append(f"  seq={lengths.max()} would hold the longest.")
+        details.append(f"  The longest has {lengths.max():,} tokens, at seq={packing.seq}.")
     if not usable:
         advice = "Raise seq." if len(lengths) else FORMS
         if kinds and kinds.most_common(1)[0][0] == REFUSED:

@@ -28,6 +28,12 @@ def corpus_command(recipe: Recipe) -> list[Word]:
 
 
 def data_obstacles(recipe: Recipe) -> list[str]:
+    if recipe.training.mode == "sft":
+        # See `tokenize_conversation` in its sft_tokenizer.py, and its sft_dataset.py.
+        return [
+            "with a tokenizer's own chat template, Megatron-LM's --sft trains on the questions too "
+            "and cuts long conversations short; mode=sft needs engine=megatron-core or bridge"
+        ]
     if needs_corpus(recipe) and recipe.model.vocab < synthetic_corpus.TOKENS:
         return [f"synthetic data needs model.vocab of {synthetic_corpus.TOKENS} or more; set data="]
     return tokenizer_obstacles(recipe)
@@ -53,12 +59,14 @@ def tokenizer_obstacles(recipe: Recipe) -> list[str]:
 
 def names_text(recipe: Recipe) -> bool:
     """Judged by the names alone, since the data may lie on another machine."""
+    if recipe.training.is_on_chats:
+        return False  # every engine that trains on conversations tokenises them
     return any(data.path.endswith((".txt", ".json", ".jsonl")) for data in recipe.training.data)
 
 
 def data_warnings(recipe: Recipe) -> list[str]:
     training, warnings = recipe.training, []
-    paths = [source.path for source in training.data]
+    paths = [source.path for source in training.data if not training.is_on_chats]
     if steps_to_run(recipe) < training.steps:
         warnings.append(
             f"On synthetic data the job stops after {steps_to_run(recipe)} steps, since Megatron "

@@ -131,8 +131,10 @@ def _passes_over_chats(recipe: Recipe, cache_folder: Path, group: Any) -> list[_
     if not training.data:
         chats = packing.synthetic_chats(recipe.model.vocab, training.seq)
         return [_Passes(_SYNTHETIC, 1.0, *packing.split(chats, rules))]
-    folders = _written_for_all(group, cache_folder, lambda: _index_chats(recipe, cache_folder))
-    samples = sum(phase.steps * phase.gbs for phase in training.phases)
+    folders = _written_for_all(
+        group, cache_folder, lambda: _index_chats(recipe, rules, cache_folder)
+    )
+    samples = training.samples_after(training.steps)
     weights, passes = sum(source.weight for source in training.data), []
     for source, folder in zip(training.data, folders, strict=True):
         _wait_for(folder)
@@ -143,12 +145,12 @@ def _passes_over_chats(recipe: Recipe, cache_folder: Path, group: Any) -> list[_
     return passes
 
 
-def _index_chats(recipe: Recipe, cache_folder: Path) -> list[Path]:
+def _index_chats(recipe: Recipe, rules: packing.Packing, cache_folder: Path) -> list[Path]:
     tokenizer, folders = text_index.load_tokenizer(recipe), []
     try:
         for source in recipe.training.data:
             folders.append(index_chats(user_path(source.path), tokenizer, cache_folder))
-            report_left_out(source.path, folders[-1], recipe.training.seq)
+            report_left_out(source.path, folders[-1], rules)
     except ChatError as error:
         raise InputError(str(error)) from None
     return folders

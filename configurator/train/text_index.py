@@ -10,8 +10,9 @@ from typing import Any
 from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 
 from configurator.chats.index import published
-from configurator.errors import InputError, shown
-from configurator.files.reading import path_exists, user_path
+from configurator.chats.records import ChatError
+from configurator.chats.tokenizer import load_tokenizer as load_checked
+from configurator.errors import InputError
 from configurator.recipes.schema import Recipe
 from configurator.train.corpora import Vocabulary
 from configurator.train.text_files import is_jsonl, read_pieces
@@ -24,25 +25,10 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])(?=\s)|(?<=[\u3002\uff01\uff1f])|(?=\n\n)
 
 
 def load_tokenizer(recipe: Recipe) -> Any:
-    from transformers import AutoTokenizer  # takes seconds, and only text needs it
-
-    name = recipe.training.tokenizer or ""
-    advice = "Name a Hugging Face repository that can be reached, or a folder with tokenizer.json."
     try:
-        source = str(user_path(name)) if path_exists(name) else name
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:  # its Rust and HTTP libraries share no narrower class
-        cause = shown(" ".join(str(error).split()), 200)
-        raise InputError(f"training.tokenizer={name} cannot be loaded: {cause} {advice}") from None
-    # From a folder with only a config.json, transformers builds a tokenizer that knows no words.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise InputError(f"training.tokenizer={name} has no vocabulary. {advice}")
-    if (size := max(tokenizer.get_vocab().values()) + 1) > recipe.model.vocab:
-        raise InputError(
-            f"training.tokenizer={name} has {size:,} tokens, more than model.vocab="
-            f"{recipe.model.vocab}. Plan with model.vocab={size}, or use the model's tokenizer."
-        )
-    return tokenizer
+        return load_checked(recipe.training.tokenizer or "", recipe.model.vocab)
+    except ChatError as error:
+        raise InputError(str(error)) from None
 
 
 def special_tokens(recipe: Recipe, tokenizer: Any) -> Vocabulary:
