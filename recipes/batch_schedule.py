@@ -1,7 +1,7 @@
 """A global batch that grows during a run, as a list of [tokens, gbs]."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from configurator.fields import FieldError
@@ -45,6 +45,22 @@ def check_batch_schedule(schedule: BatchSchedule, gbs: int, seq: int) -> None:
             f"gbs={gbs} must be the last batch of batch_schedule, {schedule[-1][1]}. Change the "
             "schedule, or remove it with batch_schedule=null."
         )
+
+
+def batch_schedule_text(schedule: Iterable[Sequence[int]]) -> str:
+    """Return a schedule as it is typed. With a suffix, no count can be taken for billions."""
+    return f"[{','.join(f'[{tokens_text(tokens)},{gbs}]' for tokens, gbs in schedule)}]"
+
+
+def tokens_text(tokens: int) -> str:
+    """Return an exact count of tokens as it is typed."""
+    units = {"T": 10**12, "B": 10**9, "M": 10**6}
+    suffix = next(
+        (x for x, unit in units.items() if tokens % (unit // 10) == 0 < tokens // unit), ""
+    )
+    if suffix:
+        return f"{tokens / units[suffix]:.15g}{suffix}"
+    return f"{tokens / 1000:g}k" if 0 < tokens < 10**5 else str(tokens)
 
 
 def phases_of(schedule: BatchSchedule, seq: int, tokens: int) -> tuple[Phase, ...]:

@@ -35,6 +35,7 @@ FLAG_CHOICES = {
     "--cfg": ("job", "hydra", "all"),
     "--info": ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath"),
 }
+_LISTS_OF_VALUES = (*LIST_KEYS, "training.batch_schedule")  # which Hydra's grammar reads
 _FOREIGN = "foreign."  # starts the path of a key that is Hydra's or a team's, and not ours
 _NO_EFFECT = ("hydra.run.dir", "hydra.sweep.subdir", "hydra.output_subdir", "hydra.job.chdir")
 _ITEM = re.compile(r"""\s*('(?:\\'|[^'])*'|"(?:\\"|[^"])*"|[^,]*)\s*,""")
@@ -69,15 +70,18 @@ class Setting(NamedTuple):
         return self.key.lstrip("+~")
 
     @property
+    def _holds_text_list(self) -> bool:
+        return path_types().get(self.path) is tuple and self.path not in _LISTS_OF_VALUES
+
+    @property
     def is_text(self) -> bool:
         """Whether the value is taken whole, rather than read by Hydra's grammar."""
         if self.path in SELECTORS or self.path.startswith("launch.env.") or self.variable:
             return True
-        kind = path_types().get(self.path)
-        if kind is tuple and self.path not in LIST_KEYS:
+        if self._holds_text_list:
             # One path, or a line of flags, unless it is written as a list.
             return not (self.value.startswith("[") and self.value.endswith("]"))
-        return kind is str and self.value != "null"
+        return path_types().get(self.path) is str and self.value != "null"
 
     @property
     def is_list(self) -> bool:
@@ -90,8 +94,7 @@ class Setting(NamedTuple):
     @property
     def words(self) -> list[str] | None:
         """The items of a list of text, as typed. Hydra refuses ~/a and turns 007 into 7."""
-        holds_text = path_types().get(self.path) is tuple and self.path not in LIST_KEYS
-        if self.is_text or not holds_text or self.value.startswith("[{"):
+        if self.is_text or not self._holds_text_list or self.value.startswith("[{"):
             return None
         inner = self.value[1:-1].strip()
         return [unquoted(item.strip()) for item in _ITEM.findall(f"{inner},")] if inner else []

@@ -55,7 +55,9 @@ def export_command(settings: Sequence[Setting]) -> str:
 def command_line(job: JobSettings, pinned: Recipe | None = None, *, verb: str | None = None) -> str:
     """Return the command that makes the winner again, or with its pins the recipe `pinned`."""
     # Pins could move a default batch, or what a budget decided, so those are pinned too.
-    left_out = (*OUTPUT_KEYS, *((*AXES, "days", "training.gbs") if pinned else ()))
+    left_out = [*OUTPUT_KEYS, *((*AXES, "days") if pinned else ())]
+    if pinned and not pinned.training.batch_schedule:
+        left_out.append("training.gbs")
     wanted = [x for x in job.settings if x.path not in left_out and not x.is_for_sweeps]
     # `check` reads an export's keys back, maybe on another machine.
     settings = [str(_resolved(x, job) if verb == "export" else x) for x in wanted]
@@ -79,7 +81,8 @@ def _pins(job: JobSettings, recipe: Recipe) -> list[str]:
         pins.append("days=null")  # a file gives them
     if request.days and not any(x.path == "cluster.gpus" for x in job.settings):
         pins.append(f"gpus={recipe.cluster.gpus}")
-    pins.append(f"gbs={recipe.training.gbs}")
+    if not recipe.training.batch_schedule:  # which fixes the batch by itself
+        pins.append(f"gbs={recipe.training.gbs}")
     pins += [f"{axis}={pin_text(axis, getattr(recipe.layout, axis))}" for axis in axes_for(recipe)]
     if request.implies_megatron_lm:  # the pins above may no longer imply it
         pins.append(f"engine={recipe.launch.engine}")

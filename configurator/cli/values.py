@@ -83,20 +83,38 @@ def read_training(config: dict[str, Any]) -> dict[str, Any]:
     if "data" in training:
         training["data"] = read_data(training["data"])
     if "batch_schedule" in training:
-        training |= _read_batch_schedule(training["batch_schedule"], training.get("gbs"))
+        training |= _read_batch_schedule(training)
     return training
 
 
-def _read_batch_schedule(value: Any, gbs: Any) -> dict[str, Any]:
-    """Return the schedule and its last batch. A typed `gbs` is the batch before its first entry."""
+def _read_start(value: Any, run_tokens: int | None) -> float:
+    """Return the tokens at which a batch starts.
+
+    A small whole number counts billions, as in tokens=, only if the run is known to be that long.
+    """
+    if re.fullmatch(r"[0-9]{1,5}", str(value)) and not 0 < int(value) * 1e9 <= (run_tokens or 0):
+        return int(value)
+    return read_count("batch_schedule", value)
+
+
+def _read_batch_schedule(training: dict[str, Any]) -> dict[str, Any]:
+    """Return the schedule and its last batch. A typed `gbs` may also be the first one."""
+    value, gbs = training["batch_schedule"], training.get("gbs")
     if value in ("null", None, []):
         return {"batch_schedule": []}
-    if not isinstance(value, list) or not all(isinstance(x, list) and len(x) == 2 for x in value):
+    # Megatron's own spelling is "0:256 10B:512".
+    pairs = [x.split(":") for x in value.replace(",", " ").split()] if type(value) is str else value
+    is_sound = isinstance(pairs, list) and all(
+        isinstance(x, list) and len(x) == 2 and re.fullmatch(r"[0-9]{1,9}", str(x[1]))
+        for x in pairs
+    )
+    if not (is_sound and pairs):
         raise InputError(
             f"batch_schedule={shown(value)} must be a list of [tokens,gbs], such as "
             "[[0,256],[10B,512]]."
         )
-    schedule = [[0 if x == 0 else read_count("batch_schedule", x), batch] for x, batch in value]
+    schedule = [[_read_start(x, training.get("tokens")), int(batch)] for x, batch in pairs]
     if schedule[0][0] and gbs is not None:
-        schedule, gbs = [[0, gbs], *schedule], None
-    return {"batch_schedule": schedule, "gbs": schedule[-1][1] if gbs is None else gbs}
+        schedule.insert(0, [0, gbs])
+    is_implied = gbs in (None, schedule[0][1])
+    return {"batch_schedule": schedule, "gbs": schedule[-1][1] if is_implied else gbs}

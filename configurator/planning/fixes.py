@@ -26,8 +26,9 @@ from configurator.planning.request import (
     stated_rate_days,
 )
 from configurator.planning.search import Search
+from configurator.recipes.batch_schedule import batch_schedule_text
 from configurator.recipes.kernels import kernels_of
-from configurator.recipes.schema import MAX_BATCH, Cluster, Recipe
+from configurator.recipes.schema import MAX_BATCH, Cluster, Recipe, Training
 
 MOST_GPUS_SUGGESTED = 2**17
 MOST_CPU_RANKS_SUGGESTED = 8
@@ -145,12 +146,12 @@ def _with_fixes(problem: str, fixes: list[Fix], cluster: Cluster) -> str:
 def nearest_fixes(request: Request, recipe: Recipe, *, out_of_memory: bool) -> list[Fix]:
     # A size that `days` decided would move with every fix, so the fixes name it.
     kept = "" if request.size_is_typed else f"{request.size_setting} "
-    request, gbs = replace(request, top=1, size_is_typed=True), recipe.training.gbs
+    request = replace(request, top=1, size_is_typed=True)
     # Of each list of options, the first that works is shown.
     fixes = _releases(request)
     lists: list[Iterable[Option]] = []
     if request.batch_is_fixed:
-        lists += [_other_batches(request, gbs, larger) for larger in (True, False)]
+        lists += [_other_batches(request, recipe.training, larger) for larger in (True, False)]
     if out_of_memory:
         fixes += _states_in_bf16(request, recipe)
         lists.append(_more_sharding(request, recipe))
@@ -290,14 +291,35 @@ def _released(request: Request, axes: list[str]) -> Option:
     return " ".join(f"{axis}=auto" for axis in axes), replace(request, pins=pins)
 
 
-def _other_batches(request: Request, gbs: int, larger: bool) -> Iterator[Option]:
+def _other_batches(request: Request, training: Training, larger: bool) -> Iterator[Option]:
     units = {
         dp * mbs for dp in divisors(request.cluster.gpus) for mbs in request.pins.get("mbs", [1])
     }
+    if training.batch_schedule:  # the least change first
+        rounded = (_with_batches_rounded(request, training, x, up=larger) for x in sorted(units))
+        options = [*dict(filter(None, rounded)).items()]
+        yield from [*options[:MOST_BATCHES_TRIED], *options[MOST_BATCHES_TRIED:][-1:]]
+        return
+    gbs = training.gbs
     sizes = {(gbs // unit + 1) * unit if larger else (gbs - 1) // unit * unit for unit in units}
     nearest_first = sorted((n for n in sizes if 0 < n <= MAX_BATCH), key=lambda n: abs(n - gbs))
     for size in [*nearest_first[:MOST_BATCHES_TRIED], *nearest_first[MOST_BATCHES_TRIED:][-1:]]:
         yield f"gbs={size}", request.with_training(gbs=size)
+
+
+def _with_batches_rounded(
+    request: Request, training: Training, unit: int, *, up: bool
+) -> Option | None:
+    """Return the option with each batch a multiple of `unit`; None if that is no other one."""
+    rounded = {x: (-(-x // unit) if up else x // unit) * unit for x in training.batches}
+    if training.batch_divisor % unit == 0 or not all(0 < x <= MAX_BATCH for x in rounded.values()):
+        return None
+    gbs = rounded[training.gbs]
+    if not training.batch_schedule:
+        return f"gbs={gbs}", request.with_training(gbs=gbs)
+    schedule = [[tokens, rounded[batch]] for tokens, batch in training.batch_schedule]
+    words = f"batch_schedule={quoted(batch_schedule_text(schedule))}"
+    return words, request.with_training(batch_schedule=schedule, gbs=gbs)
 
 
 def _on_gpus(request: Request, counts: Iterable[int]) -> Iterator[Option]:
@@ -392,16 +414,15 @@ def _combinations(request: Request, recipe: Recipe) -> Iterator[Option]:
     if not recipe.launch.runs_megatron:
         starts += _other_engines(request, recipe)
     if request.batch_is_fixed:
-        for words, option in _other_batches(free, recipe.training.gbs, larger=True):
+        for words, option in _other_batches(free, recipe.training, larger=True):
             yield words, replace(option, pins=request.pins)
     if request.pins:
         yield from starts[1:]
     for start_words, start in starts:
         for more, option in _other_gpu_counts(start, larger=True):
-            gpus = option.cluster.gpus
-            if request.batch_is_fixed and recipe.training.gbs % gpus:
-                gbs = -(-recipe.training.gbs // gpus) * gpus
-                more, option = f"{more} gbs={gbs}", option.with_training(gbs=gbs)
+            larger = _with_batches_rounded(option, recipe.training, option.cluster.gpus, up=True)
+            if request.batch_is_fixed and larger:
+                more, option = f"{more} {larger[0]}", larger[1]
             yield f"{start_words} {more}".strip(), option
     seq = recipe.training.seq
     for shorter in (seq >> halvings for halvings in range(1, 12) if seq >> halvings >= 512):

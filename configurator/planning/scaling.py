@@ -16,6 +16,7 @@ from configurator.planning.request import (
     tokens_ratio,
 )
 from configurator.planning.search import Search
+from configurator.recipes.batch_schedule import samples_in
 from configurator.recipes.schema import MAX_GPUS, Cluster
 from configurator.sizing.budget import SECONDS_PER_DAY
 from configurator.sizing.counts import step_seconds_at_peak
@@ -94,10 +95,9 @@ def with_fewest_nodes(request: Request) -> Request:
     assert request.days is not None
     node, days, one = request.cluster.gpus_per_node, request.days, replace(request, top=1)
     recipe = resolve(one.with_gpus(node))[0]
-    days_on_one_node = stated_rate_days(request, recipe)
-    days_on_one_node = (
-        days_on_one_node or step_seconds_at_peak(recipe) * recipe.training.steps / SECONDS_PER_DAY
-    )
+    full_steps = samples_in(recipe.training.phases) / recipe.training.gbs
+    days_at_peak = step_seconds_at_peak(recipe) * full_steps / SECONDS_PER_DAY
+    days_on_one_node = stated_rate_days(request, recipe) or days_at_peak
     at_least = max(math.floor(days_on_one_node / days), 1)
     most_nodes = max(MOST_GPUS_SUGGESTED // node, 1)
     ladder = sorted(x << n for x in (1, 3) for n in range(18) if at_least <= x << n <= most_nodes)
@@ -129,7 +129,7 @@ def _is_in_time(request: Request) -> bool:
     if request.tflops is None:
         recipe = resolve(request)[0]
         search = request.search(recipe)
-        if not search.could_reach(request.days * SECONDS_PER_DAY / recipe.training.steps):
+        if not search.could_reach(request.days * SECONDS_PER_DAY / recipe.training.own_steps):
             return False
     return not _point(request).problem
 

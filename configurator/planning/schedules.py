@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from configurator.errors import InputError, shown
 from configurator.fields import value_at
+from configurator.recipes.batch_schedule import tokens_text
 from configurator.recipes.schema import Recipe, Training
 
 # With any other of these a branch would not be where its trunk was, in the data or on the schedule.
@@ -53,7 +54,7 @@ def jump_of_rate(saved: Training, resumed: Training, steps_done: int) -> str | N
         tokens = resumed.samples_after(steps_done + resumed.decay_steps) * resumed.seq
         return (
             f"this recipe's decay begins after step {start:,}, before the checkpoint. For one that "
-            f"begins there, set tokens={tokens / 1000:.15g}k "
+            f"begins there, set tokens={tokens_text(tokens)} "
             f"schedule.decay_steps={resumed.decay_steps}"
         )
     return None

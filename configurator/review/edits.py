@@ -10,6 +10,7 @@ from configurator.layouts.splits import ChunkLayers, even_split, is_even
 from configurator.megatron.flags import spelled
 from configurator.megatron.known_flags import known_flags
 from configurator.megatron.layer_patterns import layout_string, with_chunk_marks
+from configurator.megatron.muon_settings import SHARDED_MUON
 from configurator.megatron.pairs import recompute_config, zero_config
 from configurator.megatron.releases import OLDEST
 from configurator.megatron.setting import Config
@@ -86,6 +87,11 @@ def _hybrid_pipeline(
 def _zero(given: Mapping[str, Values], zero: int) -> Edits:
     edits: dict[str, Values | None] = dict.fromkeys(_OF_FSDP)
     edits |= {"--use-distributed-optimizer": ()} if zero else dict.fromkeys(_OF_SHARDING)
+    if given.get("--optimizer") in (("muon",), (SHARDED_MUON,)) and zero < 2:
+        # Before 0.18, Megatron refuses Muon with the distributed optimizer.
+        is_sharded = "--use-distributed-optimizer" in given
+        edits["--optimizer"] = (SHARDED_MUON if zero and not is_sharded else "muon",)
+        edits |= {} if is_sharded else {"--use-distributed-optimizer": None}
     if zero > 1:
         edits |= {**_as_edits(zero_config(zero)), CONNECTIONS: None}
     elif any(flag in given for flag in _OF_FSDP[:2]):

@@ -98,17 +98,17 @@ def counts_of(given: Given, flag: str) -> list[int]:
     return counts if len(counts) == len(words) else []
 
 
-def scheduled_batches(given: Given) -> list[int]:
-    """Return the batch sizes of the schedule in their order, or none if it is malformed."""
+def scheduled_batches(given: Given) -> dict[int, int]:
+    """Return the schedule's batches by their first token, in order; none if it is malformed."""
     text, steps = next(iter(given.get(SCHEDULE, ())), ""), {}
     for pair in text.upper().replace(",", " ").split() if isinstance(text, str) else ():
         amounts = [_AMOUNT.fullmatch(part) for part in pair.split(":")]
         numbers = [int(float(x[1]) * _SUFFIXES[x[2]]) for x in amounts if x]
         if len(amounts) != 2 or len(numbers) != 2 or numbers[0] in steps:
-            return []
+            return {}
         steps[numbers[0]] = numbers[1]
     is_sound = 0 in steps and all(0 < batch < 2**62 for batch in steps.values())
-    return [steps[tokens] for tokens in sorted(steps)] if is_sound else []
+    return dict(sorted(steps.items())) if is_sound else {}
 
 
 def _of_evaluation(given: Given) -> Iterator[FlagRule]:
@@ -200,7 +200,7 @@ def _of_counts(given: Given) -> Iterator[FlagRule]:
 def _of_batches(given: Given) -> Iterator[FlagRule]:
     ramp, group = counts_of(given, RAMP), counts_of(given, GROUP_SIZE)
     has_ramp, has_group = len(ramp) == 3 and all(ramp[:2]), any(group)
-    scheduled = scheduled_batches(given)[:_MOST_BATCHES_TRIED]
+    scheduled = list(scheduled_batches(given).values())[:_MOST_BATCHES_TRIED]
 
     def batches(r: Recipe) -> list[int]:
         earlier = range(ramp[0], r.training.gbs, ramp[1]) if has_ramp else scheduled

@@ -14,6 +14,7 @@ from configurator.layouts.rules import broken_rules
 from configurator.layouts.software import Software
 from configurator.megatron.releases import ENTRY_SCRIPTS, at_least
 from configurator.recipes.kernels import kernels_of
+from configurator.recipes.muon import uses_muon
 from configurator.recipes.schema import Cluster, Launch, Model, Recipe, Training
 from configurator.review import features, hybrids, megatron_bugs, passthrough
 from configurator.review.architecture_rules import check_architecture
@@ -35,7 +36,7 @@ from configurator.review.model import architecture_of, model_values
 from configurator.review.script_release import assumed_release, moved_script
 from configurator.review.settings import defaults_of
 from configurator.review.start_rules import check_start, software_of
-from configurator.review.training import auxiliary_objectives, training_values
+from configurator.review.training import auxiliary_objectives, stored_start, training_values
 from configurator.review.unmodelled import refuse_unmodelled
 from configurator.secrets import may_hold_secret
 from configurator.shell.launch_line import Launched, Unresolved, text_of
@@ -145,6 +146,8 @@ def _flags_of(script: Script, edits: Edits) -> tuple[Flags, dict[str, str]]:
     extra = script.stored.launch.extra_args if script.stored else ()
     refuse_unmodelled(flags, _telling_name(script))
     flags.fix_spelling(is_stock=is_stock, extra={word.partition("=")[0] for word in extra})
+    if "muon" in flags.peek("--optimizer") and any(x.startswith("--optimizer") for x in extra):
+        _require_muon_key(flags, script)
     passthrough.drop_secrets(flags)
     _take_last_batch(flags)
     all_edits = {**layout_edits(flags.given, script.keys.get("layout", {})), **edits}
@@ -160,6 +163,12 @@ def _flags_of(script: Script, edits: Edits) -> tuple[Flags, dict[str, str]]:
     return flags, edited(launched.env, env)
 
 
+def _require_muon_key(flags: Flags, script: Script) -> None:
+    """Refuse Muon in `extra_args`, beside which the other flags would be those of AdamW."""
+    if script.stored and not uses_muon(script.stored):
+        raise flags.broken("Muon is chosen by training.optimizer.name=muon, not by --optimizer")
+
+
 def _take_last_batch(flags: Flags) -> None:
     """Read a schedule of batch sizes as its last one, which Megatron calls the global batch."""
     if SCHEDULE not in flags or flags.is_faulty(SCHEDULE):
@@ -167,7 +176,7 @@ def _take_last_batch(flags: Flags) -> None:
     gbs, text, batches = (
         _FLAGS_OF_KEYS["gbs"],
         flags.value(SCHEDULE),
-        scheduled_batches(flags.given),
+        list(scheduled_batches(flags.given).values()),
     )
     for other in (gbs, "--decrease-batch-size-if-needed"):
         flags.require(other not in flags, f"{SCHEDULE} cannot go with {other}")
@@ -175,7 +184,6 @@ def _take_last_batch(flags: Flags) -> None:
         flags.meant |= {gbs} - flags.given.keys()
         flags.given[gbs] = (str(batches[-1]),)
         flags.notes.append(f"The figures are for the last batch of the schedule, {batches[-1]}.")
-        flags.recipe_notes.append(f"Left out: {SCHEDULE}. A recipe counts steps of one batch size.")
     elif text:
         flags.require(False, f"{SCHEDULE} takes tokens:batch pairs from 0 on, as in '0:64 2B:128'")
 
@@ -222,6 +230,8 @@ def _recipe(flags: Flags, script: Script, env: Mapping[str, str]) -> tuple[Recip
     layout, no_split = read_layout(flags, model, stages, script.cluster.gpus)
     training = training_values(flags, architecture, layout.mbs * layout.dp, is_ours=script.is_ours)
     training |= auxiliary_objectives(flags, model)
+    if script.stored:
+        training |= stored_start(flags, script.stored.training)
     if flags.unknown:
         raise unknown_values(flags.unknown)
     longest = max(training["seq"], training.get("decoder_seq", 0))
@@ -276,9 +286,13 @@ def _layout_problems(
 ) -> list[str]:
     # Megatron runs any split that `read_layout` has read. A recipe cannot have every one.
     trusts_split = not is_ours and no_split is None
+    is_scheduled = SCHEDULE in flags and "training.batch_schedule" not in flags.keys
+    is_scheduled = is_scheduled and recipe.training.batch_grows
     skipped = {
         "expert_gpus": not recipe.model.experts,  # it would repeat the rule on the GPUs
-        "interleaving_batch": GROUP_SIZE in flags,  # then a round is not pp micro-batches
+        # With the one, a round is not pp micro-batches. The other has rules of its own.
+        "interleaving_batch": GROUP_SIZE in flags or is_scheduled,
+        **dict.fromkeys(("batch", "cuda_graphs_batch"), is_scheduled),
         "hybrid_even_split": not is_ours,
         "hybrid_depth": no_split is not None,
         **dict.fromkeys(("pipeline_depth", "interleaving_depth"), trusts_split),

@@ -11,6 +11,7 @@ from configurator.fields import checked_as
 from configurator.layouts.rules import data_parallel
 from configurator.layouts.splits import ChunkLayers, Split
 from configurator.megatron import layer_patterns, pairs
+from configurator.megatron.muon_settings import SHARDED_MUON
 from configurator.megatron.releases import at_least
 from configurator.megatron.settings import LAYOUT
 from configurator.recipes.limits import Degree
@@ -125,6 +126,7 @@ def _split(flags: Flags, model: Mapping[str, Any], stages: Sequence[int], pp: in
 
 def _zero(flags: Flags) -> int:
     zero = pairs.zero_of(read_config(flags, pairs.ZERO_FIELDS))
+    zero = max(zero, int(flags.peek("--optimizer") == SHARDED_MUON))
     if flags.switch("--use-torch-fsdp2"):
         flags.notes.append("Torch's FSDP2 is treated as Megatron's own FSDP, zero=3.")
         return 3

@@ -26,7 +26,7 @@ _DERIVED = (
     "--enable-chunked-prefill",
     "--disable-chunked-prefill",
 )
-_NOT_OF_TRAINING = ("--inference-", "--rl-", "--grpo-", "--langrl-", "--dino-", "--muon-")
+_NOT_OF_TRAINING = ("--inference-", "--rl-", "--grpo-", "--langrl-", "--dino-")
 _OLD_DESTS = {"--recompute-method": "activations_checkpoint_method"}
 _DTYPES = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
 _DTYPES |= {"torch.uint8": "fp8"}
@@ -57,11 +57,13 @@ def _values(known: Known, value: Any) -> Values | None:
 def logged_flags(logged: Mapping[str, Any], release: str) -> dict[str, Values]:
     """Return the flags that were given, leaving out those that follow from others."""
     given: dict[str, Values] = {}
+    has_muon = "muon" in str(logged.get("optimizer"))
+    unused = _NOT_OF_TRAINING if has_muon else (*_NOT_OF_TRAINING, "--muon-")
     for known in dict.fromkeys(known_flags(release).values()):
         # Earlier releases named some arguments after their flags.
         names = (known.dest, dest_of(known.flag), _OLD_DESTS.get(known.flag))
         name = next((name for name in names if name in logged), None)
-        if name and known.flag not in _DERIVED and not known.flag.startswith(_NOT_OF_TRAINING):
+        if name and known.flag not in _DERIVED and not known.flag.startswith(unused):
             values = _values(known, logged[name])
             given |= {} if values is None else {known.flag: values}
     is_t5 = logged.get("decoder_seq_length") is not None
@@ -85,6 +87,7 @@ def logged_flags(logged: Mapping[str, Any], release: str) -> dict[str, Values]:
             for size in ("global", "micro")
         },
         OLD_PATTERN: PATTERN in given,
+        "--global-batch-size": "--step-batch-size-schedule" in given,
         "--train-iters": "--train-samples" in given,
         **dict.fromkeys(
             ("--start-weight-decay", "--end-weight-decay"), "--weight-decay-incr-style" not in given

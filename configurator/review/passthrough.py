@@ -31,6 +31,7 @@ _KEPT_DEFAULTS = (
     "--fp8-amax-compute-algo",
     "--short-seq-prob",
     "--vocab-extra-ids",
+    *("--muon-momentum", "--muon-extra-scale-factor", "--muon-fp32-matmul-prec", "--muon-tp-mode"),
 )
 _UNTOLD_DEFAULTS = {RECOMPUTED: "core_attn", DISPATCHER: "allgather", "--cp-comm-type": "p2p"}
 _IN_EVERY_ESTIMATE = (
@@ -47,6 +48,8 @@ _WORTH_TELLING = (
     *("--accumulate-allreduce-grads-in-fp32", "--bf16", "--tokenizer-hf-use-fast"),
     *("--legacy-tokenizer", "--tokenizer-special-tokens"),
     *("--dsa-indexer-loss-coeff", "--dsa-indexer-use-sparse-loss", "--dsa-kernel-backend"),
+    *("--muon-nesterov", "--muon-use-nesterov", "--muon-no-split-qkv"),
+    *("--layer-wise-param-layout", "--no-use-layer-wise-param-layout"),
 )
 _COSTLY = re.compile(
     "fusion|offload|cuda-graph|overlap|recompute|fp8-wgrad|ddp-|fsdp|nccl|sharp|tp-comm|capacity|deepep|"

@@ -8,6 +8,7 @@ from configurator.engines.environment import CONNECTIONS, environment
 from configurator.layouts.feature_rules import FEATURE_RULES
 from configurator.layouts.pins import RECOMPUTE_DETAILS
 from configurator.layouts.software import Software, overlaps_tp_of, planned_software
+from configurator.recipes.muon import uses_muon
 from configurator.recipes.schema import Layout
 from configurator.review.clashes import avoided_rules, refused_rules
 from configurator.review.edits import feature_edits, layout_edits
@@ -115,7 +116,7 @@ def edits_for(job: Imported, new: Mapping[str, Any], speed_ups: tuple[str, ...])
     recipe, software = replace(job.recipe, layout=Layout(**new)), software_after(job, speed_ups)
     if "dp_overlap" in speed_ups or (software.dp_overlap and "zero" in changes):
         edits["--overlap-grad-reduce"] = ()
-        if new["zero"] and "--use-legacy-models" not in flags:
+        if new["zero"] and "--use-legacy-models" not in flags and not uses_muon(recipe):
             edits["--overlap-param-gather"] = ()
     if "tp_overlap" in speed_ups and overlaps_tp_of(recipe):
         edits["--tp-comm-overlap"] = ()

@@ -1,25 +1,18 @@
-"""The batch, the schedule, the precision and the data that Megatron's flags ask for."""
+"""The batch, the optimizer, the precision and the data that Megatron's flags ask for."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from configurator.megatron.run_length import SHORTENED_SYNTHETIC_STEPS
+from configurator.megatron.muon_settings import SHARDED_MUON
 from configurator.recipes.schema import QUANTIZED_PRECISIONS, Optimizer, Training, Validation
 from configurator.review.flag_rules import RAMP, counts_of
-from configurator.review.flags import Edits, Flags
+from configurator.review.flags import Flags
 from configurator.review.model import either, tokenizer_type
+from configurator.review.schedules import schedule_values
 from configurator.review.settings import read_section
 from configurator.shell.launch_line import Unresolved
 
-ASSUMED_STEPS = 1000
-ASSUMED_LR = 1e-4
-_IN_SAMPLES = {
-    "--train-iters": "--train-samples",
-    "--lr-decay-iters": "--lr-decay-samples",
-    "--lr-warmup-iters": "--lr-warmup-samples",
-    "--lr-wsd-decay-iters": "--lr-wsd-decay-samples",
-}
 _TOKENIZER_FLAGS = re.compile(r"--(tokenizer-|tiktoken-|legacy-tok|merge-file|vocab-(file|extra))")
 _DATA_FLAGS = ("--data-path", "--train-data-path")
 _DATA_BEYOND_A_RECIPE = (
@@ -43,83 +36,6 @@ _PEEKED_AT = {
     "training.checkpoints.every_steps": "--save-interval",
 }
 _NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
-
-
-def _steps(flags: Flags, flag: str, gbs: int) -> int | None:
-    """A length that was given in steps or in samples, in steps."""
-    steps = flags.count(flag, low=0, for_verdict=False)
-    samples = flags.count(_IN_SAMPLES[flag], low=0, for_verdict=False)
-    return steps or (samples and samples // gbs) or None
-
-
-def _check_units(flags: Flags, gbs: int) -> None:
-    def is_set(flag: str) -> bool:
-        return flags.peek(flag) not in ("", "0")
-
-    in_steps = [flag for flag in _IN_SAMPLES if is_set(flag)]
-    in_samples = [flag for flag in (*_IN_SAMPLES.values(), RAMP) if is_set(flag)]
-    mend: dict[str, Any] = {}
-    for flag in in_steps:
-        if flags.peek(flag).isdecimal() and not is_set(_IN_SAMPLES[flag]):
-            mend |= {flag: None, _IN_SAMPLES[flag]: (str(int(flags.peek(flag)) * gbs),)}
-    whole_mend: Edits | None = mend if len(mend) == 2 * len(in_steps) else None
-    flags.require(
-        not (in_steps and in_samples),
-        f"{', '.join(in_steps)} cannot go with {', '.join(in_samples)}: a run is counted "
-        "either in steps or in samples",
-        whole_mend,
-    )
-    fixed = [flag for flag in ("--lr-warmup-iters", "--lr-warmup-samples") if is_set(flag)]
-    flags.require(
-        not (fixed and "--lr-warmup-fraction" in flags),
-        f"--lr-warmup-fraction cannot go with {', '.join(fixed)}",
-    )
-
-
-def _schedule(flags: Flags, gbs: int, seq: int, *, is_ours: bool) -> dict[str, Any]:
-    _check_units(flags, gbs)
-    steps, decay_steps, warmup, wsd_steps = (_steps(flags, flag, gbs) for flag in _IN_SAMPLES)
-    if is_ours and steps == SHORTENED_SYNTHETIC_STEPS:
-        steps = decay_steps or steps
-    if "training.tokens" in flags.keys:
-        steps, decay_steps = -(-flags.keys["training.tokens"] // (gbs * seq)), None
-    elif not steps and not ("--train-iters" in flags or "--train-samples" in flags):
-        flags.notes.append(
-            f"It has no length, so {ASSUMED_STEPS} steps are assumed; tokens= sets it."
-        )
-    steps = steps or ASSUMED_STEPS
-    fraction = flags.value("--lr-warmup-fraction", for_verdict=False) or 0
-    warmup = warmup or round(min(max(fraction, 0), 1) * (decay_steps or steps))
-    warmup = flags.keys.get("training.schedule.warmup_steps", warmup)
-    if not flags.unknown_to_recipe:
-        flags.require(
-            warmup < (decay_steps or steps),
-            f"the warm-up of {warmup} steps must end before the decay, at {decay_steps or steps}",
-        )
-    # A recipe decays until its last step. Other lengths travel as flags, in steps.
-    beyond = {"--lr-decay-iters": decay_steps, "--lr-wsd-decay-iters": wsd_steps}
-    beyond["--lr-warmup-iters"] = warmup if steps <= warmup < (decay_steps or 0) else None
-    for flag, length in beyond.items():
-        flags.carry(flag, length)
-    lr = flags.value("--lr", "training.lr", for_verdict=False)
-    if lr is None and "--lr" not in flags:
-        flags.notes.append(f"It has no --lr, so {ASSUMED_LR:g} is assumed; lr= sets it.")
-    min_lr = flags.value("--min-lr", for_verdict=False)
-    flags.require(
-        lr is None or min_lr <= lr, f"--min-lr {min_lr:g} must not exceed --lr {lr or 0:g}"
-    )
-    decay = flags.value("--lr-decay-style", "training.schedule.decay", for_verdict=False)
-    if decay == "WSD":
-        flags.carry("--lr-decay-style", decay)
-    return {
-        "tokens": steps * gbs * seq,
-        "lr": lr or ASSUMED_LR,
-        "schedule": {
-            "warmup_steps": warmup if warmup < steps else steps // 10,
-            "decay": "constant" if decay == "WSD" else decay,
-            "min_lr_fraction": float(f"{min(min_lr / lr, 1):.15g}") if lr else 0.0,
-        },
-    }
 
 
 def _precision(flags: Flags) -> dict[str, str]:
@@ -239,6 +155,16 @@ def _carry_start(flags: Flags, start: str, folder: str | None) -> None:
     )
 
 
+def _optimizer_name(flags: Flags) -> str:
+    """Return ours for --optimizer. Any other that can be modelled is passed on beside AdamW's."""
+    has_muon = flags.peek("--optimizer") in ("muon", SHARDED_MUON)
+    if has_muon or "training.optimizer.name" in flags.keys:
+        flags.taken.add("--optimizer")
+    if has_muon and flags.keys.get("training.optimizer.name") == "adamw":
+        flags.taken |= {flag for flag in flags.given if "muon" in flag or "layer-wise" in flag}
+    return "muon" if has_muon else "adamw"
+
+
 def global_batch(flags: Flags, samples_at_once: int) -> int:
     gbs = flags.count("--global-batch-size", "training.gbs") or samples_at_once
     if "--decrease-batch-size-if-needed" in flags:
@@ -278,15 +204,17 @@ def training_values(
         "seq": seq,
         "gbs": gbs,
         **read_section(flags, "training", Training, model),
-        "optimizer": {"name": "adamw", **optimizer},
+        "optimizer": {"name": _optimizer_name(flags), **optimizer},
         "data": data,
         "tokenizer": _tokenizer(flags, architecture, bool(data)),
         "data_cache": _path(flags, "--data-cache-path", "training.data_cache"),
         "validation": _validation(flags),
         "checkpoints": _checkpoints(flags),
-        **_schedule(flags, gbs, seq, is_ours=is_ours and not data),
+        **schedule_values(flags, gbs, seq, is_ours=is_ours and not data),
         **_precision(flags),
     }
+    if values["branch"] and "--save" not in flags:  # then the folder is the trunk's
+        values["checkpoints"]["folder"] = None
     if architecture == "encoder_decoder":
         values["decoder_seq"] = flags.required("--decoder-seq-length", "training.decoder_seq")
     if len(flags.given.get("--moe-aux-loss-coeff", ())) < 2 and "--num-experts" in flags:
@@ -294,6 +222,15 @@ def training_values(
             "--moe-aux-loss-coeff", "training.expert_balance_loss", for_verdict=False
         )
     return values
+
+
+def stored_start(flags: Flags, stored: Training) -> dict[str, Any]:
+    """Return the mode and the weights of a launch file of ours, which finds them as it starts."""
+    flag = "--pretrained-checkpoint"
+    if not (isinstance(next(iter(flags.given.get(flag, ())), None), Unresolved) or stored.branch):
+        return {}
+    flags.taken.add(flag)
+    return {"mode": stored.mode, "init": stored.init}
 
 
 def auxiliary_objectives(flags: Flags, model: Mapping[str, Any]) -> dict[str, Any]:

@@ -52,6 +52,7 @@ _LATER_CHOICES = {
     (VARIANT, "dsv4_hybrid"): "compressed attention",
     ("--dsa-indexer-mode", "simplified"): "the simplified indexer",
     ("--optimizer", "soap"): "the SOAP optimizer",
+    ("--optimizer", "adaptive_muon"): "adaptive Muon",
 }
 # The letters of a hybrid's pattern beyond M, *, - and E.
 _HYBRID_LETTERS = {
@@ -86,8 +87,6 @@ def _of_every_release(flags: Flags, script_name: str) -> dict[str, str]:
         *pairs.POSITION_TYPES.values(),
     ):
         found[f"positions of the kind {shown(position)}"] = "--position-embedding-type"
-    if "muon" in flags.peek("--optimizer"):
-        found["the Muon optimizer"] = "--optimizer"
     trains = any(
         flag.startswith(("--lr", "--train-iters", "--train-samples")) for flag in flags.given
     )

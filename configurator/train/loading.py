@@ -23,11 +23,8 @@ class _Shares(Dataset[Sample | InputError]):
     def __init__(self, samples: Dataset[Sample], recipe: Recipe) -> None:
         self.samples, self.layout = samples, recipe.layout
         self.replica = parallel_state.get_data_parallel_rank()
-        self.gbs = recipe.training.gbs
 
     def __getitem__(self, batch: range) -> Sample | InputError:
-        if isinstance(batch, int):
-            batch = range(batch, batch + self.gbs)
         places = np.reshape(batch, (-1, self.layout.dp, self.layout.mbs))[:, self.replica]
         try:
             own = [self.samples[place] for place in places.flatten().tolist()]

@@ -13,7 +13,7 @@ from configurator.files.recipe_file import comment_lines, recipe_text
 from configurator.files.writing import write_folder
 from configurator.launchers import launch_files, slurm
 from configurator.launchers.shell import quoted
-from configurator.recipes.schema import Checkpoints, Recipe
+from configurator.recipes.schema import Checkpoints, Recipe, Schedule
 from configurator.tune import logs, running
 from configurator.tune.records import LOG_NAME, Metric, Option, Result, Start, Starter
 
@@ -23,7 +23,7 @@ _LOADING = ("--load", "--exit-on-missing-checkpoint")
 
 
 def shortened(recipe: Recipe, steps: int, data_cache: Path) -> Recipe:
-    """The first steps of the run, without validation, and well away from its checkpoints."""
+    """The first steps of the run, at its last batch, without validation or its checkpoints."""
     training, schedule = recipe.training, recipe.training.schedule
     warmup_steps = min(schedule.warmup_steps, steps - 1)
     # The same slope as the real warm-up: at the full rate, the loss could overflow.
@@ -31,8 +31,12 @@ def shortened(recipe: Recipe, steps: int, data_cache: Path) -> Recipe:
     short = replace(
         training,
         tokens=steps * training.gbs * training.seq,
+        batch_schedule=(),
+        branch=None,
         lr=max(lr, 1e-12),
-        schedule=replace(schedule, warmup_steps=warmup_steps),
+        schedule=replace(
+            schedule, warmup_steps=warmup_steps, decay_steps=None, decay_shape=Schedule.decay_shape
+        ),
         validation=replace(training.validation, share=0),
         checkpoints=Checkpoints(save=False),
         data_cache=training.data_cache or str(data_cache),
