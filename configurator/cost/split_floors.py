@@ -217,7 +217,7 @@ class SplitFloors:
     def _seconds(self, outline: Outline, rows: Column, vpp: Column) -> Column:
         costs, ways = self._costs, self._ways
         fits, share = self._fits(outline, rows, (self._kept, self._routed))
-        count, pp = costs.shard.microbatches[rows], costs.shard.layouts.pp[rows]
+        count, pp = costs.shard.timed_microbatches[rows], costs.shard.layouts.pp[rows]
         seconds, added = costs.seconds.take(rows, -1), self._added.take(rows, -1)
         counts = np.array(costs.stack.counts, dtype=float)
         period, more_period = _dot(outline.paths, seconds), _dot(outline.paths[:, :-2], added)

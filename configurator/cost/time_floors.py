@@ -30,9 +30,9 @@ def time_floor_seconds(job: Job, layouts: Layouts, c: Constants, spared: Number 
     """
     shard, stack, pp = Shard(job, layouts), job.stack, layouts.pp
     stage = np.maximum(_work_seconds(shard, c) - spared, 0) / pp
-    count, hop = shard.microbatches, pipeline_hop_seconds(shard, c, np.inf)
+    count, hop = shard.timed_microbatches, pipeline_hop_seconds(shard, c, np.inf)
     units = len(stack.order) + 2 + stack.has_mtp  # each may be a chunk
-    most_chunks = np.maximum(np.where(count % pp == 0, units // pp, 1), 1)
+    most_chunks = np.maximum(np.where(shard.microbatches % pp == 0, units // pp, 1), 1)
     # More chunks shorten the bubble and add hops. The sum is least where the two are equal.
     chunks = np.clip(np.sqrt((pp - 1) * stage / np.maximum(count * hop, 1e-30)), 1, most_chunks)
     step = count * (stage + (chunks - 1) * hop) + (pp - 1) * (stage / chunks + hop)

@@ -66,7 +66,7 @@ class UpdateTimer:
         # FSDP clears a bucket for each layer's gradients, and copies them into it.
         copied_bytes = (job.value_bytes + 2 * job.grad_bytes) * sum(self._trained) * (x.zero >= 2)
         back = back + copied_bytes / (job.memory_bytes_per_second * c.memory_efficiency)
-        again = shard.microbatches - 1
+        again = shard.timed_microbatches - 1
         return back * (1 + again * (x.zero >= 2)) + forth * (1 + again * (x.zero == 3))
 
     def optimizer_seconds(self) -> Number:

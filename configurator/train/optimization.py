@@ -1,4 +1,4 @@
-"""Megatron's data parallelism, optimizer and learning-rate schedule, set up for a recipe."""
+"""Megatron's data parallelism and the optimizer, set up for a recipe."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,6 @@ from megatron.core.distributed import (
     finalize_model_grads,
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.transformer.module import Float16Module
 
 from configurator.megatron.settings import megatron_config, section_of
@@ -61,23 +60,3 @@ def optimizer_for(recipe: Recipe, config: Any, replicas: Sequence[Any]) -> Any:
     if ddp.overlap_param_gather and ddp.align_param_gather:
         config.param_sync_func = of_each("start_param_sync")
     return optimizer
-
-
-def scheduler_for(recipe: Recipe, optimizer: Any, steps_done: int) -> Any:
-    """Build the schedule, in steps, so that a resume with another batch keeps its place."""
-    training, decay = recipe.training, recipe.training.optimizer.weight_decay
-    scheduler = OptimizerParamScheduler(
-        optimizer,
-        init_lr=0.0,
-        max_lr=training.lr,
-        min_lr=training.lr * training.schedule.min_lr_fraction,
-        lr_warmup_steps=training.schedule.warmup_steps,
-        lr_decay_steps=training.steps,
-        lr_decay_style=training.schedule.decay,
-        start_wd=decay,
-        end_wd=decay,
-        wd_incr_steps=training.steps,
-        wd_incr_style="constant",
-    )
-    scheduler.step(steps_done)
-    return scheduler

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from importlib.machinery import PathFinder, SourceFileLoader
 from typing import Any, NoReturn
 
+_PACKAGES = ("megatron.", "emerging_optimizers.")  # the second has Megatron's Muon
+
 
 def _missing_kernel(name: str) -> Callable[..., NoReturn]:
     if name.startswith("__"):
@@ -26,7 +28,7 @@ class _Importer(SourceFileLoader):
 
     @classmethod
     def find_spec(cls, name: str, path: Any, target: Any = None) -> Any:
-        found = PathFinder.find_spec(name, path) if name.startswith("megatron.") else None
+        found = PathFinder.find_spec(name, path) if name.startswith(_PACKAGES) else None
         if found and isinstance(found.loader, SourceFileLoader):
             found.loader = cls(name, found.loader.path)
         return found
