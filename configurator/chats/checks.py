@@ -1,16 +1,26 @@
 """What the names and first lines of a recipe's data show to be wrong with its mode."""
 
+import contextlib
 import itertools
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from configurator.chats.index import TEMPLATE_ADVICE
-from configurator.chats.records import FORMS, Unusable, is_chat, numbered_lines, record_of
-from configurator.errors import InputError
+from configurator.chats.records import (
+    FORMS,
+    Record,
+    Unusable,
+    is_chat,
+    is_jsonl,
+    numbered_lines,
+    record_of,
+)
+from configurator.errors import InputError, shown
 from configurator.files.reading import path_exists, user_path
 from configurator.recipes.schema import Recipe
 
-_LINES_READ = 100
+_MOST_LINES, _MOST_CHARACTERS = 10_000, 2**22  # read in search of one record of the right kind
+_TOKEN_SUFFIXES = (".bin", ".idx")
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates")
 
 
@@ -19,10 +29,9 @@ def check_chat_data(recipe: Recipe) -> None:
     training = recipe.training
     for source in training.data:
         path = user_path(source.path)
-        records = _first_records(path)
         if training.is_on_chats:
-            _check_holds_chats(source.path, records, training.mode)
-        elif records and any(map(is_chat, records)) and not any("text" in x for x in records):
+            _check_holds_chats(source.path, training.mode)
+        elif is_jsonl(path) and any(map(is_chat, _instead_of(_is_text, path) or ())):
             raise InputError(
                 f"{source.path} holds conversations, and mode={training.mode} trains on plain "
                 "text. Set mode=sft or mode=lora, which train on the answers."
@@ -31,47 +40,46 @@ def check_chat_data(recipe: Recipe) -> None:
         _check_tokenizer(training.tokenizer, training.mode)
 
 
-def _first_records(path: Path) -> list[dict[str, Any]] | None:
-    """Return the JSON objects among the first lines; None if the file cannot be read here."""
+def _is_text(record: Record) -> bool:
+    return "text" in record
+
+
+def _instead_of(is_wanted: Callable[[Record], bool], path: Path) -> list[Record] | None:
+    """Return the objects on a file's first lines; None if one is wanted, or nothing is known."""
+    records, characters = [], 0
     try:
         if not path.is_file():
             return None
-        records = []
-        for _, line in itertools.islice(numbered_lines(path), _LINES_READ):
-            try:
+        for _, line in itertools.islice(numbered_lines(path), _MOST_LINES):
+            with contextlib.suppress(Unusable):
                 records.append(record_of(line))
-            except Unusable:
-                if len(line) > 2**20:  # no JSONL, and reading on could take long
-                    break
-        return records
+                if is_wanted(records[-1]):
+                    return None
+            if (characters := characters + len(line)) > _MOST_CHARACTERS:
+                # One huge line is for the start to report.
+                return None if is_jsonl(path) and line.startswith("{") and not records else records
     except OSError:
         return None
+    return records
 
 
-def _check_holds_chats(name: str, records: list[dict[str, Any]] | None, mode: str) -> None:
-    if records and any(map(is_chat, records)):
+def _check_holds_chats(name: str, mode: str) -> None:
+    path, needs = user_path(name), f"mode={mode} trains on conversations"
+    suffix, for_text = path.suffix.lower(), "Set mode=finetune to train on every token of it"
+    if suffix in _TOKEN_SUFFIXES or (path_exists(f"{name}.idx") and not path_exists(name)):
+        raise InputError(f"{name} is Megatron's token files, and {needs}. {for_text}.")
+    records = _instead_of(is_chat, path)
+    if records is None and (suffix != ".txt" or path_exists(name)):
         return
-    suffix = Path(name).suffix.lower()
-    if suffix in (".bin", ".idx") or (records is None and path_exists(f"{name}.idx")):
-        kind = "Megatron's token files"
-    elif any("text" in x for x in records or ()) or (suffix in (".txt", ".md") and not records):
-        kind = "plain text"
-    elif records is None or suffix in (".jsonl", ".ndjson"):
-        return  # a start reads all lines, and says what is wrong with each
-    elif suffix == ".json":
-        raise InputError(
-            f"{name} does not have one conversation a line. {FORMS} "
-            "If it is one JSON list, jq -c '.[]' makes lines of it."
-        )
+    if any(map(_is_text, records or ())) or (suffix == ".txt" and not records):
+        raise InputError(f"{name} is plain text, and {needs}. {for_text}.")
+    if records:
+        found = f"Its first object has the keys {shown(', '.join(records[0]) or 'none')}."
+    elif is_jsonl(path):
+        found = "No line is a JSON object. If it is one list, jq -c '.[]' makes lines of that."
     else:
-        raise InputError(
-            f"{name} does not begin with conversations, which mode={mode} trains on. Unpack it if "
-            f"it is compressed, or set mode=finetune if it is plain text. {FORMS}"
-        )
-    raise InputError(
-        f"{name} is {kind}, and mode={mode} trains on conversations. "
-        f"Set mode=finetune to train on every token of it. For mode={mode}: {FORMS}"
-    )
+        found = "Unpack it if it is compressed, or set mode=finetune if it is plain text."
+    raise InputError(f"{name} has no conversation on its first lines, and {needs}. {found} {FORMS}")
 
 
 def _check_tokenizer(name: str | None, mode: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+Record = dict[str, Any]  # a line's object
 Message = dict[str, Any]
 
 LONGEST_LINE = 2**23  # characters: some two million tokens
@@ -40,6 +41,10 @@ class Conversation(NamedTuple):
     template_options: dict[str, Any]
 
 
+def is_jsonl(path: Path) -> bool:
+    return path.suffix.lower() in (".jsonl", ".ndjson", ".json")  # Megatron's are named .json
+
+
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Yield each line that is not blank. One above `LONGEST_LINE` is cut just after that."""
     with path.open("rb") as raw:
@@ -55,7 +60,7 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
                 yield number, line
 
 
-def record_of(line: str) -> dict[str, Any]:
+def record_of(line: str) -> Record:
     if len(line) > LONGEST_LINE:
         raise Unusable(TOO_LONG, f"it has more than {LONGEST_LINE:,} characters")
     if "\0" in line:
@@ -66,7 +71,7 @@ def record_of(line: str) -> dict[str, Any]:
     return _without_nulls(record)
 
 
-def is_chat(record: dict[str, Any]) -> bool:
+def is_chat(record: Record) -> bool:
     return "messages" in record or ("prompt" in record and "completion" in record)
 
 
@@ -120,7 +125,7 @@ def _says_something(message: Message) -> bool:
     return bool(message.get("tool_calls") or message["content"].strip())
 
 
-def _messages(record: dict[str, Any], key: str, role_of_text: str = "") -> list[Message]:
+def _messages(record: Record, key: str, role_of_text: str = "") -> list[Message]:
     given = record[key]
     if role_of_text and isinstance(given, str):
         return [{"role": role_of_text, "content": given}]
@@ -160,7 +165,7 @@ def called_name(call: dict[str, Any]) -> str:
     return name if isinstance(name, str) else ""
 
 
-def _tools(record: dict[str, Any]) -> list[dict[str, Any]] | None:
+def _tools(record: Record) -> list[dict[str, Any]] | None:
     tools = record.get("tools") or []
     if isinstance(tools, str):  # as tables store them, since their fields differ from row to row
         tools = parsed(tools, '"tools"')

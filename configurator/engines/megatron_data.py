@@ -31,7 +31,7 @@ def data_obstacles(recipe: Recipe) -> list[str]:
     if recipe.training.mode == "sft":
         # See `tokenize_conversation` in its sft_tokenizer.py, and its sft_dataset.py.
         return [
-            "with a tokenizer's own chat template, Megatron-LM's --sft trains on the questions too "
+            "Megatron-LM's --sft keeps questions out of the loss only in Nemotron's chat formats, "
             "and cuts long conversations short; mode=sft needs engine=megatron-core or bridge"
         ]
     if needs_corpus(recipe) and recipe.model.vocab < synthetic_corpus.TOKENS:

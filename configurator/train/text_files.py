@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+from configurator.chats.records import is_jsonl
 from configurator.errors import InputError
 from configurator.fields import NOT_TEXT
 from configurator.files.encoding import encoding_of
@@ -18,10 +19,6 @@ _SAMPLE_BYTES = 64
 class Piece(NamedTuple):
     text: str
     ends_document: bool
-
-
-def is_jsonl(path: Path) -> bool:
-    return path.suffix.lower() in (".jsonl", ".ndjson", ".json")  # Megatron's are named .json
 
 
 def read_pieces(path: Path) -> Iterator[Piece]:

@@ -10,12 +10,12 @@ from typing import Any
 from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 
 from configurator.chats.index import published
-from configurator.chats.records import ChatError
+from configurator.chats.records import ChatError, is_jsonl
 from configurator.chats.tokenizer import load_tokenizer as load_checked
 from configurator.errors import InputError
 from configurator.recipes.schema import Recipe
 from configurator.train.corpora import Vocabulary
-from configurator.train.text_files import is_jsonl, read_pieces
+from configurator.train.text_files import read_pieces
 
 log = logging.getLogger("configurator")
 
