@@ -93,7 +93,7 @@ def step_time(
     shard: Shard, stages: Stages, constants: Constants, *, is_itemised: bool = True
 ) -> StepTime:
     """Return the step's items. Unless `is_itemised`, which is slower, only their total is right."""
-    job, x, c, count = shard.job, shard.layouts, constants, shard.microbatches
+    job, x, c, count = shard.job, shard.layouts, constants, shard.timed_microbatches
     # Jobs that are stacked have no one order of layers.
     counts = job.stack.counts if job.stack.order else stages.all_layers
 

@@ -119,7 +119,7 @@ class TrafficTimer:
         Warm-up and cool-down have no second micro-batch. The traffic's kernels take SMs.
         """
         shard, c, x = self._shard, self._c, self._shard.layouts
-        paired = x.ep_overlap * np.maximum(1 - x.pp / shard.microbatches, 0)
+        paired = x.ep_overlap * np.maximum(1 - x.pp / shard.timed_microbatches, 0)
         left = exposed_seconds(traffic.both, cover.both, c.ep_hidden * paired)
         exposed: Passes = traffic * (left / np.maximum(traffic.both, 1e-30))
         return exposed

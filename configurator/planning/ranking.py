@@ -116,7 +116,7 @@ def candidate_of(recipe: Recipe, calibration: Calibration) -> Candidate:
 def ranked(
     search: Search, top: int, calibration: Calibration, under_seconds: float = np.inf
 ) -> Plan | None:
-    """Return the winner, then the rest by step time; None if nothing fits.
+    """Return the winner, then the rest by the run's time; None if nothing fits.
 
     It is None too, and soon, unless the winner beats `under_seconds`.
     """

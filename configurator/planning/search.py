@@ -4,6 +4,8 @@ Large jobs have billions of legal layouts. They are refined in order of a lower 
 time, until that bound passes the slowest layout wanted. The result is that of costing them all.
 """
 
+import copy
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -31,7 +33,10 @@ _COUNTING_AXES = ("recompute_layers", "activation_offload")
 
 
 class Search:
-    """The tables that it returns also have `split`, `peak_bytes`, `tight` and `seconds`."""
+    """The tables that it returns also have `split`, `peak_bytes`, `tight` and `seconds`.
+
+    Under a batch schedule, those are the seconds of the run's mean step.
+    """
 
     def __init__(
         self, recipe: Recipe, pins: Pins, values: Values, also: Pins | None = None
@@ -54,7 +59,9 @@ class Search:
         self.listed = tuple(axis for axis in AXES if len(pins.get(axis, ())) > 1)
         self.turned_down: list[str] = []  # why layouts that it found failed with extra_args
         self._counted_axes = [axis for axis in _COUNTING_AXES if axis not in given]
-        self._cost_as(launched_job(recipe))
+        # A step's time is linear in its micro-batches, so the mean step stands for the whole run.
+        mean_gbs = recipe.training.mean_gbs if recipe.training.batch_grows else 0
+        self._cost_as(replace(launched_job(recipe), mean_gbs=mean_gbs))
 
     def _cost_as(self, job: Job) -> None:
         self.job, self.constants = job, constants_for(self._values, job)
@@ -119,13 +126,15 @@ class Search:
     def costed_sample(self, most: int) -> tuple[Layouts | None, int]:
         """Return legal layouts, fitting or not: all, or one in n. Also return n.
 
-        Each has the fastest of its splits that fits, or else the lightest.
+        Each has the fastest of its splits that fits, or else the lightest, and is timed at `gbs`.
         """
         table, stride = self.space.sample(most)
         if not table:
             return None, stride
         table = self._costing.with_splits(table.replace(origin=np.arange(len(table))))
-        table = self._costing.timed(self._costing.weighed(table))
+        costing = copy.copy(self._costing)
+        costing.job = replace(self.job, mean_gbs=0)
+        table = costing.timed(costing.weighed(table))
         excess_bytes = np.maximum(table.peak_bytes - self.job.memory_bytes, 0)
         best_first = np.lexsort((np.round(table.seconds, 9), excess_bytes))
         _, best_split = np.unique(table.origin[best_first], return_index=True)
