@@ -14,8 +14,9 @@ from configurator.recipes.schema import Recipe
 FIXED_IN_OUR_RUNS = (*FIXED_IN_A_RUN, "mode", "branch")
 # Megatron's buckets hold 40M parameters, or 1M for each rank that reduces them if that is more.
 _RANKS_OF_SMALLEST_BUCKET = 40
+AXES_OF_OPTIMIZER_STATE = ("tp", "pp", "vpp", "ep", "etp", "zero")
 _TIED_TO_OPTIMIZER_STATE = (
-    *(f"layout.{axis}" for axis in ("tp", "pp", "vpp", "ep", "etp", "chunk_layers", "zero")),
+    *(f"layout.{axis}" for axis in (*AXES_OF_OPTIMIZER_STATE, "chunk_layers")),
     *("layout.mtp_before_loss", "kernels.dp_overlap", "model.padded_vocab"),
 )
 # Megatron's scheduler asserts that these are as they were saved. It counts in samples.

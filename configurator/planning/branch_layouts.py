@@ -1,0 +1,43 @@
+"""The layouts of a branch on Megatron-LM or Bridge, which must load its trunk's optimizer."""
+
+from configurator.cost.constants import Values
+from configurator.layouts.pins import Pins
+from configurator.layouts.splits import Split
+from configurator.planning.resuming import AXES_OF_OPTIMIZER_STATE, resumption
+from configurator.planning.search import Search
+from configurator.recipes.schema import Recipe
+
+
+class _BranchSearch(Search):
+    """Keeps what the trunk's checkpoints are tied to, unless a pin says otherwise."""
+
+    def __init__(self, recipe: Recipe, pins: Pins, values: Values, trunk: Recipe) -> None:
+        self._trunk = trunk
+        axes = (*AXES_OF_OPTIMIZER_STATE, "cp", "offload")
+        kept = {axis: (getattr(trunk.layout, axis),) for axis in axes}
+        super().__init__(recipe, {**kept, **pins}, values)
+
+    def _split_options(self, pp: int, vpp: int) -> tuple[Split, ...]:
+        layout = self._trunk.layout
+        if (pp, vpp) != (layout.pp, layout.vpp):
+            return super()._split_options(pp, vpp)
+        return (Split(self._trunk.chunk_layers, layout.mtp_before_loss),)
+
+
+def search_for(recipe: Recipe, pins: Pins, values: Values, base: object) -> Search:
+    """Return the search of a recipe that was made from `base`, which for a branch is its trunk."""
+    is_tied = recipe.training.branch and recipe.launch.engine != "megatron-core"  # ours reshards
+    if is_tied and isinstance(base, Recipe):
+        return _BranchSearch(recipe, pins, values, base)
+    return Search(recipe, pins, values)
+
+
+def branch_warnings(recipe: Recipe, base: object) -> list[str]:
+    """Say what may keep a planned branch from loading the checkpoint of its trunk, `base`."""
+    if not recipe.training.branch:
+        return []
+    if not isinstance(base, Recipe):
+        return ["To have the branch checked and laid out as its trunk, plan it with recipe=TRUNK."]
+    if base.training.branch:
+        return []
+    return [f"The branch may not load its trunk: {x}." for x in resumption(base, recipe).reasons]
