@@ -17,6 +17,7 @@ from configurator.huggingface.reading import model_of
 from configurator.huggingface.rope import rope_keys
 from configurator.huggingface.weight_names import NAMINGS
 from configurator.huggingface.writing import implied_keys, token_ids
+from configurator.recipes.layers import EXPERTS, layer_kinds
 from configurator.recipes.model import Model
 
 _NO_CLASS = ModelClass("")  # of a type that transformers builds only within a multimodal model
@@ -42,15 +43,19 @@ def new_config(model: Model) -> dict[str, Any]:
 
 
 def _candidates(model: Model) -> Iterator[Candidate]:
-    def has_idle_experts(name: str) -> bool:
-        return not model.experts and "num_local_experts" in MODEL_TYPES[name].defaults
-
-    for type_name in sorted((name for name in CLASSES if name in NAMINGS), key=has_idle_experts):
+    names = sorted((name for name in CLASSES if name in NAMINGS), key=_takes_experts)
+    if any(kind.ffn == EXPERTS for kind in layer_kinds(model)):
+        names = list(filter(_takes_experts, names))
+    for type_name in names:
         config = _config_of_type(model, type_name)
         try:
             yield Candidate(config, _differences(model, config))
         except InputError:  # the type's other defaults do not go with this model's sizes
             continue
+
+
+def _takes_experts(type_name: str) -> bool:
+    return "num_local_experts" in MODEL_TYPES[type_name].defaults
 
 
 def _config_of_type(model: Model, type_name: str) -> dict[str, Any]:

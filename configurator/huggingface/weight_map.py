@@ -212,7 +212,7 @@ def _attention(scope: _Scope) -> _Entries:
         joined="self_attn.qkv_proj.weight",
         rows=None if scope.naming.qkv_in_groups else rows,
     )
-    if model.qk_norm:
+    if model.qk_norm and model.qk_norm_kind != "l2":
         yield from scope.norm("q_layernorm", "self_attn.q_norm", model.head_dim)
         yield from scope.norm("k_layernorm", "self_attn.k_norm", model.head_dim)
     if model.attention_sinks:

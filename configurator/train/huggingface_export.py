@@ -8,7 +8,7 @@ import torch
 
 from configurator.errors import InputError
 from configurator.huggingface.export import Export
-from configurator.huggingface.weight_map import Part, Weight, Weights
+from configurator.huggingface.weight_map import OUTPUT_KEY, WORDS_KEY, Part, Weight, Weights
 from configurator.megatron import support
 from configurator.recipes.schema import Model, Recipe
 
@@ -49,25 +49,29 @@ def stored_parts(
         groups[part,] = {key: Weight((part,))}
     for parts, weights in groups.items():
         counts = [part.row_count for part in parts]
-        whole = _in_stored_order(weights, sum(counts), read)
+        whole = _in_stored_order(weights, parts[0], sum(counts), read)
         if offset := next(iter(weights.values())).offset:
             whole = _without_offset(whole, offset, original(parts[0].name) if original else None)
         for part, rows in zip(parts, whole.split(counts), strict=True):
-            tensor = rows.t() if part.transposed else rows
-            if tensor.shape != (shape := part.shape[part.at is not None :]):
-                raise InputError(f"{part.name} has the shape {tuple(tensor.shape)}, not {shape}.")
-            yield part, tensor
+            yield part, rows.t() if part.transposed else rows
 
 
-def _in_stored_order(weights: Weights, row_count: int, read: Read) -> torch.Tensor:
-    """Return the parts that these weights share, one below the other."""
+def _in_stored_order(weights: Weights, part: Part, row_count: int, read: Read) -> torch.Tensor:
+    """Return the parts that these weights share, one below the other. `part` is the first."""
+    own = part.shape[part.at is not None :]
+    row_shape = own[:1] if part.transposed else own[1:]
     whole = None
     for key, weight in weights.items():
         tensor = read(key)
+        if key in (WORDS_KEY, OUTPUT_KEY):
+            tensor = tensor[:row_count]  # any more rows are padding
+        shape = (row_count if weight.rows is None else len(weight.rows), *row_shape)
+        if tensor.shape != shape:
+            raise InputError(f"{key} has the shape {tuple(tensor.shape)}, not {shape}.")
         if weight.rows is None:
-            return tensor[:row_count]  # any more pad the vocabulary
+            return tensor
         if whole is None:
-            whole = tensor.new_empty(row_count, *tensor.shape[1:])
+            whole = tensor.new_empty(row_count, *row_shape)
         whole[torch.from_numpy(weight.rows)] = tensor
     assert whole is not None
     return whole

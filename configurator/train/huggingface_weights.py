@@ -9,10 +9,10 @@ import torch
 from safetensors import safe_open
 
 from configurator.errors import InputError
-from configurator.huggingface.checkpoint_keys import map_key
 from configurator.huggingface.weight_files import check_weights
 from configurator.huggingface.weight_map import Part
 from configurator.recipes.schema import Model
+from configurator.train.checkpoint_keys import map_key
 from configurator.train.weights import Source
 
 

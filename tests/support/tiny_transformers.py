@@ -6,9 +6,13 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 
+def auto_class(config):
+    return AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+
+
 def random_model(config, seed=0):
     torch.manual_seed(seed)
-    auto = AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+    auto = auto_class(config)
     model = auto.from_config(AutoConfig.for_model(**config), experts_implementation="eager")
     for name, tensor in model.state_dict().items():  # selection biases are buffers
         is_scale = "norm" in name

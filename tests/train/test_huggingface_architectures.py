@@ -61,6 +61,11 @@ VISION = {
     "num_heads": 2,
     "out_hidden_size": 64,
 }
+AUDIO = {"encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16, "d_model": 16}
+AUDIO |= {"output_dim": 64, "downsample_hidden_size": 8}
+LLAMA4 = {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 4, "use_qk_norm": False}
+LLAMA4 |= {"intermediate_size": 32}  # so that the first matrix of an expert is square
+NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
 
 
 class Kind(NamedTuple):
@@ -77,6 +82,11 @@ def of_type(model_type, *parts, **keys):
 def with_vision(text):
     name = text["model_type"].removesuffix("_text")
     return {"model_type": name, "text_config": text, "vision_config": VISION}
+
+
+def thinker(name, *parts, **keys):
+    text = of_type(f"{name}_text", *parts, **keys)
+    return with_vision(text) | {"model_type": f"{name}_thinker", "audio_config": AUDIO}
 
 
 AFTER_THE_LAST = (
@@ -193,6 +203,27 @@ KINDS = {
     "qwen3_vl": Kind(
         with_vision(of_type("qwen3_vl_text", head_dim=8, rope_parameters=MULTIMODAL_ROPE))
     ),
+    "qwen3_vl_moe": Kind(
+        with_vision(
+            of_type("qwen3_vl_moe_text", EXPERTS, num_experts=4, rope_parameters=MULTIMODAL_ROPE)
+        )
+    ),
+    "qwen2_5_omni": Kind(thinker("qwen2_5_omni", rope_parameters=MULTIMODAL_ROPE)),
+    "qwen3_omni_moe": Kind(
+        thinker("qwen3_omni_moe", EXPERTS, num_experts=4, rope_parameters=MULTIMODAL_ROPE)
+    ),
+    "starcoder": Kind(of_type("gpt_bigcode", NO_DROPOUT, n_inner=96)),
+    "santacoder": Kind(of_type("gpt_bigcode", NO_DROPOUT, multi_query=False)),
+    "starcoder2": Kind(of_type("starcoder2", sliding_window=8)),
+    "phi3": Kind(of_type("phi3", partial_rotary_factor=0.5), TP),
+    "gemma": Kind(of_type("gemma", head_dim=12)),
+    "nemotron": Kind(of_type("nemotron")),
+    "granitemoe": Kind(of_type("granitemoe", num_local_experts=4)),
+    "granitemoeshared": Kind(of_type("granitemoeshared", shared_intermediate_size=40), None, False),
+    "llama4": Kind(
+        of_type("llama4_text", LLAMA4, interleave_moe_layer_step=2, no_rope_layer_interval=2), EP
+    ),
+    "llama4_l2_norm": Kind(of_type("llama4_text", LLAMA4, use_qk_norm=True)),
     "glm4v_moe": Kind(
         with_vision(
             of_type("glm4v_moe_text", DEEPSEEK, head_dim=16, rope_parameters=MULTIMODAL_ROPE)
