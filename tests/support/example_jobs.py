@@ -69,7 +69,7 @@ def megatron_rates(folder):
     """The learning rate of each step, from the scheduler that our own trainer uses."""
     import torch
 
-    from configurator.train.optimization import scheduler_for
+    from configurator.train.schedule import scheduler_for
 
     recipe, optimizer = read_recipe(folder / "recipe.yaml"), torch.optim.SGD([torch.zeros(1)])
     return [scheduler_for(recipe, optimizer, n).get_lr({}) for n in range(recipe.training.steps)]
