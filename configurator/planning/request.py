@@ -26,6 +26,7 @@ from configurator.planning.as_launched import (
     tokenizer_of_init,
 )
 from configurator.planning.batches import customary_batches, law_batches
+from configurator.planning.branch_layouts import branch_warnings, search_for
 from configurator.planning.context_length import with_room_for_seq
 from configurator.planning.ranking import DEFAULT_TOP, Candidate, Plan, ranked
 from configurator.planning.schedules import schedule_notes
@@ -151,7 +152,7 @@ class Request:
         return isinstance(self.base, Family) and not has_shape
 
     def search(self, recipe: Recipe) -> Search:
-        return Search(recipe, self.pins, self.calibration.constants)
+        return search_for(recipe, self.pins, self.calibration.constants, self.base)
 
     def has_layout(self, recipe: Recipe) -> bool:
         """Return whether any layout is legal. Most jobs have a plain one, which is quick to see."""
@@ -240,7 +241,11 @@ def _attempt(request: Request) -> tuple[Search, Plan | None]:
     recipe, notes = resolve(request)
     search = request.search(recipe)
     plan = ranked(search, request.top, request.calibration)
-    return search, plan and replace(plan, notes=(*notes, *start_warnings(plan.best.recipe)))
+    if plan is None:
+        return search, None
+    best = plan.best.recipe
+    notes += (*start_warnings(best), *branch_warnings(best, request.base))
+    return search, replace(plan, notes=notes)
 
 
 def stated_rate_days(request: Request, recipe: Recipe) -> float | None:
