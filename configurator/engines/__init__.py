@@ -54,9 +54,11 @@ def engine_of_model(recipe: Recipe) -> str | None:
     is_beyond_core = core_obstacles(model_at_length(recipe))
     if not (recipe.model.has_extensions or is_beyond_core):
         return None
+    if recipe.training.init and runs(launch.engine):  # it needs no conversion
+        return None
     if runs("megatron-lm"):
         return "megatron-lm"
-    if runs(launch.engine):  # such as with init, or text as data
+    if runs(launch.engine):  # such as with text as data
         return None
     if runs("bridge"):
         return "bridge"

@@ -64,6 +64,8 @@ class Command:
     folders: Mapping[str, Folder] = field(default_factory=dict)  # variables that users may set
     files: Mapping[str, str] = field(default_factory=dict)  # by their paths in the job's folder
     preparations: Sequence[Sequence[Word]] = ()  # commands that each node runs first, in order
+    # Variables for the arguments, each with the command that prints its value on every node.
+    lookups: Mapping[str, Sequence[Word]] = field(default_factory=dict)
     module: str | None = None  # a Python module that is run, and is given the entry point
     on_one_node: Program | None = None  # takes the module's place, and starts the ranks itself
     reads_recipe: bool = False  # from RECIPE_NAME in the job's folder

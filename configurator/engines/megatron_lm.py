@@ -18,9 +18,16 @@ from configurator.engines.command import (
     Word,
 )
 from configurator.engines.environment import ENVIRONMENT_RULES, environment
+from configurator.engines.initial_weights import (
+    WEIGHTS,
+    init_fixes,
+    starts_from_weights,
+    with_initial_weights,
+)
 from configurator.engines.megatron_models import (
     model_notes,
     model_refusals,
+    muon_fixes,
     on_release,
     runs_faithfully,
     withdrawn_features,
@@ -105,7 +112,9 @@ def _planned_flags(recipe: Recipe, config: Config, release: str) -> FlagValues:
 
 
 def _run_flags(recipe: Recipe, config: Config, release: str) -> FlagValues:
-    return {**spelled(RUN, config, release), **data.data_flags(recipe, release)}
+    # Megatron-LM reads the weights of this one only while --load has no checkpoint.
+    start = {"--pretrained-checkpoint": WEIGHTS} if starts_from_weights(recipe) else {}
+    return {**spelled(RUN, config, release), **data.data_flags(recipe, release), **start}
 
 
 def _lacking_flags(recipe: Recipe, release: str) -> list[str]:
@@ -191,13 +200,14 @@ def command(recipe: Recipe) -> Command:
         f"core_v{launch.megatron} https://github.com/NVIDIA/Megatron-LM"
     )
     checkout = Folder(launch.megatron_path or "Megatron-LM", if_missing)
-    return Command(
+    job = Command(
         entry_point=cases[0].entry_point,
         arguments=[*cases[0].arguments, *shared, *launch.extra_args],
         env=environment(recipe),
         processes_per_node=recipe.cluster.ranks_per_node,
         folders={} if launch.entrypoint else {CHECKOUT: checkout},
-        files=fixes_files() | (data.corpus_files() if with_corpus else {}),
+        files=fixes_files(*init_fixes(recipe), *muon_fixes(recipe))
+        | (data.corpus_files() if with_corpus else {}),
         python_path=(FIXES_FOLDER,),
         preparations=[data.corpus_command(recipe)] if with_corpus else [],
         module="configurator.train.megatron_lm_on_cpu" if recipe.cluster.gpu.is_cpu else None,
@@ -206,6 +216,7 @@ def command(recipe: Recipe) -> Command:
         first_version=first_version(recipe),
         if_too_old=_too_old(recipe),
     )
+    return with_initial_weights(job, recipe)
 
 
 def _extra_args_warnings(recipe: Recipe) -> Iterator[str]:
@@ -237,6 +248,13 @@ def support(recipe: Recipe) -> Support:
     return Support(tuple(model_substitutions(recipe)), (), tuple(warnings))
 
 
+def refusals(recipe: Recipe) -> list[str]:
+    reasons = [*model_refusals(recipe)]
+    if recipe.training.mode == "lora":
+        reasons.append("mode=lora needs engine=bridge: Megatron-LM has no adapters")
+    return reasons
+
+
 def plan_notes(recipe: Recipe) -> list[str]:
     if recipe.layout.vpp == 1 or at_least(recipe.launch.megatron, "0.18"):
         return model_notes(recipe)
@@ -251,7 +269,7 @@ ENGINE = Engine(
     rules=(*_CPU_RULES, *RULES, *ENVIRONMENT_RULES, *HOST_RULES),
     support=support,
     command=command,
-    refusals=model_refusals,
+    refusals=refusals,
     plan_notes=plan_notes,
     suits_release=_suits_release,
     later_release_obstacles=_later_release_obstacles,

@@ -56,6 +56,8 @@ def node_files(
         lines.append(
             f"[[ -f {quoted(command.entry_point)} ]] || echo {quoted(folder.if_missing)} >&2"
         )
+    for variable, words in command.lookups.items():
+        lines += ["", f"{variable}=$({' '.join(map(quoted, words))})", f"export {variable}"]
     if as_rank:
         lines += _as_rank(command)
     elif command.on_one_node and cluster.nodes == 1:
@@ -125,7 +127,8 @@ def _job_arguments(command: Command) -> list[str]:
 
 def _looks_like_shell_code(command: Command) -> bool:
     defaults = (folder.default for folder in command.folders.values())
-    words = (*command.arguments, *command.env.values(), *defaults)
+    first = (word for words in (*command.lookups.values(), *command.preparations) for word in words)
+    words = (*command.arguments, *command.env.values(), *defaults, *first)
     return any(isinstance(word, str) and set(word) & set("$`\\~") for word in words)
 
 

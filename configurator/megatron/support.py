@@ -96,8 +96,6 @@ def model_obstacles(recipe: Recipe) -> list[str]:
     if model.decoder_layers not in (0, model.layers):
         lacking.append("an encoder and a decoder of different depths")
     others = {
-        "Megatron-LM loads neither Hugging Face's weights nor our checkpoints; init= needs "
-        "engine=megatron-core": recipe.training.init,
         "Megatron-LM has relative positions only on a GPU; on a CPU they need "
         "engine=megatron-core": model.position == "relative" and recipe.cluster.gpu.is_cpu,
     }
@@ -134,7 +132,7 @@ def _defaults(*names: str) -> dict[str, Any]:
     return {name: getattr(RopeScaling, name) for name in names}
 
 
-def _core_scaling(model: Model, scaling: RopeScaling, release: str) -> RopeScaling | None:
+def core_scaling(model: Model, scaling: RopeScaling, release: str) -> RopeScaling | None:
     """Return the nearest scaling that our trainer and Bridge run."""
     if not can_scale_rope(model, scaling.kind, release):
         return None
@@ -146,7 +144,7 @@ def _core_scaling(model: Model, scaling: RopeScaling, release: str) -> RopeScali
 
 def _flag_scaling(model: Model, scaling: RopeScaling, release: str) -> RopeScaling | None:
     """Return the nearest scaling that Megatron-LM has flags for."""
-    nearest = _core_scaling(model, scaling, release)
+    nearest = core_scaling(model, scaling, release)
     if nearest is None or (scaling.kind == "linear" and scaling.factor % 1):  # an integer flag
         return None
     if model.latent_attention:
@@ -185,7 +183,7 @@ def _rope_substitutions(recipe: Recipe, release: str, *, by_flags: bool) -> list
     scaling = recipe.model.rope_scaling
     if scaling is None:
         return []
-    nearest = (_flag_scaling if by_flags else _core_scaling)(recipe.model, scaling, release)
+    nearest = (_flag_scaling if by_flags else core_scaling)(recipe.model, scaling, release)
     if nearest is None:
         return [f"plain RoPE for {scaling.kind} scaling"]
     is_llama3 = scaling.kind == "llama3"

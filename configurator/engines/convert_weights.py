@@ -1,0 +1,308 @@
+"""Find the weights that a Megatron job starts from, convert them if need be, and print their path.
+
+    python3 convert_weights.py [INIT]
+
+launch.sh runs this on every node. Run it yourself beforehand, from the folder that you launch from,
+and no GPU waits for a conversion. The settings are in convert_weights.json.
+A job carries this file, so it imports only the standard library, until it has to convert.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib
+import json
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = "release"  # Megatron's name for a checkpoint that has no iteration
+HUGGING_FACE = "huggingface"
+INIT_VARIABLE = "PRETRAINED_CHECKPOINT"  # for a job that was planned without `init`
+CONVERTER = "configurator.train.init_conversion"
+# The values of `model_type` that Megatron-Bridge reads by itself into the layers of our jobs.
+READ_BY_BRIDGE = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text")
+_SAMPLE_BYTES = 2**20
+
+
+class UnusableError(Exception):
+    """The job cannot start from these weights. The message has the cause and a way out."""
+
+
+class Found(NamedTuple):
+    path: Path  # a Hugging Face model, or the checkpoint of one iteration
+    writer: str  # HUGGING_FACE, or the name of an engine
+    is_converted: bool = False  # the job needs a converted copy
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _yaml(file: Path, *keys: str) -> Any:
+    """Return a value of a YAML file, or None. Megatron-LM and Bridge both bring the parser."""
+    yaml = importlib.import_module("yaml")
+    try:
+        value = yaml.safe_load(file.read_bytes())
+        for key in keys:
+            value = value[key]
+    except (yaml.YAMLError, LookupError, TypeError):
+        return None
+    return value
+
+
+def _iteration_folder(parent: Path) -> Path:
+    text = (parent / TRACKER).read_bytes().decode("ascii", "ignore").replace("\0", "").strip()
+    if text != RELEASE and not text.isdigit():
+        raise UnusableError(f"{parent / TRACKER} holds no iteration. Name an iter_ folder instead.")
+    folder = parent / (text if text == RELEASE else f"iter_{int(text):07}")
+    if not folder.is_dir():
+        raise UnusableError(f"{folder} is missing, though {TRACKER} names it. Name another.")
+    return folder
+
+
+def _latest_in(parent: Path) -> Path | None:
+    if (parent / TRACKER).is_file():
+        return _iteration_folder(parent)
+    steps = [x for x in parent.glob("step-*") if re.fullmatch(r"step-\d+", x.name)]
+    return max(steps, key=lambda x: int(x.name.removeprefix("step-")), default=None)
+
+
+def _checkpoint_folders(out: Path) -> Iterator[Path]:
+    """Yield the places where a run may have saved, if `out` is its folder."""
+    yield out
+    if (pointer := out / "checkpoints.txt").is_file():
+        yield Path(pointer.read_text(encoding="utf-8").rstrip("\n"))
+    recipe = out / "recipe.yaml"
+    training = (recipe.is_file() and _yaml(recipe, "training")) or {}
+    if named := (training.get("checkpoints") or {}).get("folder"):
+        yield Path(named).expanduser()
+    yield out / "checkpoints"
+    if training and not training.get("data"):
+        yield out / "checkpoints-synthetic"
+
+
+def _writer_of(checkpoint: Path) -> str:
+    marks = {"checkpoint.json": "megatron-core", "run_config.yaml": "bridge"}
+    return next((x for name, x in marks.items() if (checkpoint / name).is_file()), "megatron-lm")
+
+
+def find_weights(path: Path) -> Found | None:
+    """Return what `path` holds: weights themselves, or the latest checkpoint of a run."""
+    if (path / ".metadata").is_file() or any(path.glob("mp_rank_*")):
+        return Found(path, _writer_of(path))
+    if (path / "config.json").is_file() or path.suffix == ".safetensors":
+        return Found(path, HUGGING_FACE)
+    latest = next(filter(None, map(_latest_in, _checkpoint_folders(path))), None)
+    return Found(latest, _writer_of(latest)) if latest else None
+
+
+def _format_of(found: Found) -> str:
+    if found.writer == HUGGING_FACE or (found.path / "metadata.json").is_file():
+        return "torch_dist"
+    return "torch" if any(found.path.glob("mp_rank_*")) else "fsdp_dtensor"
+
+
+def _is_read_directly(found: Found, settings: dict[str, Any]) -> bool:
+    if settings["engine"] != "bridge" or found.writer != HUGGING_FACE or not found.path.is_dir():
+        return False
+    try:  # as transformers reads it; the conversion takes more, and explains what it cannot
+        config = json.loads((found.path / "config.json").read_text(encoding="utf-8"))
+        is_plain = config["model_type"] in READ_BY_BRIDGE and not config.get("quantization_config")
+        is_whole = config["num_hidden_layers"] == settings["model"]["layers"]
+    except (ValueError, LookupError, TypeError):
+        return False
+    return bool(is_plain and is_whole and any(found.path.glob("*.safetensors")))
+
+
+def usable_weights(init: str, settings: dict[str, Any]) -> Found:
+    """Find the weights. Raise if the job could not load them, or would compute something else."""
+    path = Path(init).expanduser() if init.startswith("~/") else Path(init)
+    if not path.exists():
+        raise UnusableError(
+            f"init={init}: there is no such folder on {socket.gethostname()}. Name a checkpoint, "
+            "an earlier out, or a Hugging Face model that you have downloaded."
+        )
+    if (found := find_weights(path)) is None:
+        raise UnusableError(
+            f"init={init} holds neither a checkpoint nor a Hugging Face model's config.json. If it "
+            "is another job's folder, run that job first."
+        )
+    if reason := settings["inexact"].get(found.writer):
+        raise UnusableError(f"{found.path} cannot be loaded: {reason}")
+    stored, own = _format_of(found), settings["format"]
+    if stored == "torch":
+        raise UnusableError(
+            f"{found.path} has Megatron's old format, which suits only one layout. Convert it in "
+            "the job that saved it, with --ckpt-convert-format torch_dist."
+        )
+    if found.writer != HUGGING_FACE and not (found.path / ".metadata").is_file():
+        raise UnusableError(f"{found.path} is not whole: it lacks .metadata. Name an earlier one.")
+    is_direct = _is_read_directly(found, settings)
+    if stored != own and not is_direct:
+        zero = "zero=0 or 1" if stored == "torch_dist" else "zero=2 or 3, with which it was saved"
+        raise UnusableError(f"{found.path} cannot be loaded as {own}. Plan with {zero}.")
+    return found._replace(is_converted=found.writer == HUGGING_FACE and not is_direct)
+
+
+@contextlib.contextmanager
+def _one_at_a_time(folder: Path) -> Iterator[None]:
+    """Wait for other nodes. Where the file system has no locks, each does the work itself."""
+    fcntl = importlib.import_module("fcntl")  # planning imports this file on Windows too
+    with (folder / ".initial-weights.lock").open("a") as lock:
+        with contextlib.suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _publish(folder: Path, write: Callable[[Path], None]) -> Path:
+    """Make `folder` once. It gets its name only when it is whole."""
+    if folder.is_dir():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f".{folder.name}.draft-"
+    mine = f"{prefix}{socket.gethostname()}-"
+
+    def remove(start: str) -> None:
+        for draft in [x for x in folder.parent.iterdir() if x.name.startswith(start)]:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    with _one_at_a_time(folder.parent):
+        if not folder.is_dir():
+            remove(mine)  # left by a kill. Another host's may still be written, if locks are local.
+            draft = folder.with_name(mine + uuid.uuid4().hex)
+            try:
+                draft.mkdir()
+                write(draft)
+                draft.rename(folder)
+            except (OSError, UnusableError):
+                if not folder.is_dir():
+                    remove(draft.name)
+                    raise
+        remove(prefix)
+    return folder
+
+
+def _name_for(*identity: object) -> str:
+    return f"initial-weights-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}"
+
+
+def _fingerprint(file: Path) -> tuple[object, ...]:
+    """Tell one version of a file from another without reading all of it."""
+    status = file.stat()
+    with file.open("rb") as stream:
+        stream.seek(max(status.st_size - _SAMPLE_BYTES, 0) // 2)
+        sample = hashlib.sha256(stream.read(_SAMPLE_BYTES)).hexdigest()
+    return file.name, status.st_size, int(status.st_mtime), sample
+
+
+def _converted(source: Path, cache: Path, settings: dict[str, Any]) -> Path:
+    def convert(draft: Path) -> None:
+        try:
+            importlib.import_module(CONVERTER.rpartition(".")[0])
+        except ImportError:
+            again = f"cd {shlex.quote(str(Path.cwd()))} && python3 {shlex.join(sys.argv)}"
+            raise UnusableError(
+                f"{source} has to be converted, which takes llm-configurator with its train extra, "
+                "and no GPU. Install it here. Or run this once on a machine that has it and sees "
+                f"these folders, and start the job again: {again}"
+            ) from None
+        _say(f"Converting {source}. The result is kept in {cache}.")
+        command = [sys.executable, "-m", CONVERTER, source.absolute(), draft.absolute() / RELEASE]
+        model = json.dumps(settings["model"])
+        done = subprocess.run(command, input=model, text=True, stdout=sys.stderr, check=False)
+        if done.returncode:
+            raise UnusableError(f"{source} was not converted, so the job has not started.")
+        (draft / TRACKER).write_text(RELEASE, encoding="utf-8")
+
+    folder = source if source.is_dir() else source.parent
+    files = sorted([*folder.glob("config.json"), *folder.glob("*.safetensors")])
+    chosen = source.name if source.is_file() else ""
+    name = _name_for([_fingerprint(x) for x in files], chosen, settings["model"])
+    return _publish(cache / name, convert)
+
+
+def _with_tracker(checkpoint: Path, cache: Path) -> Path:
+    """Return a folder whose latest checkpoint is this one. Megatron-LM takes no other kind."""
+    iteration = re.fullmatch(r"iter_(\d+)", checkpoint.name)
+
+    def link(draft: Path) -> None:
+        (draft / (checkpoint.name if iteration else RELEASE)).symlink_to(checkpoint.absolute())
+        (draft / TRACKER).write_text(str(int(iteration[1])) if iteration else RELEASE, "utf-8")
+
+    with contextlib.suppress(UnusableError, OSError):
+        if _iteration_folder(checkpoint.parent) == checkpoint:
+            return checkpoint.parent
+    return _publish(cache / _name_for(str(checkpoint.absolute())), link)
+
+
+def _loadable(init: str, cache: Path, settings: dict[str, Any]) -> Path:
+    if not init:
+        raise UnusableError(
+            f"This job has no weights to start from. Set {INIT_VARIABLE} to a Hugging Face "
+            "model's folder or a Megatron checkpoint, or plan again with init=."
+        )
+    found = usable_weights(init, settings)
+    _say(f"Starting from {found.path}.")
+    if found.is_converted:
+        return _converted(found.path, cache, settings)
+    return found.path if settings["engine"] == "bridge" else _with_tracker(found.path, cache)
+
+
+def _base_of_adapters(adapters: Path, find: Callable[[], Path]) -> Path:
+    """Return the weights that saved adapters were trained on, though `init` may have moved on."""
+    recorded = _yaml(adapters / "run_config.yaml", "checkpoint", "pretrained_checkpoint")
+    if recorded and Path(recorded).is_dir():
+        return Path(recorded)
+    now = find()
+    if recorded and now.name.startswith(("iter_", "step-")) and now.name != Path(recorded).name:
+        raise UnusableError(
+            f"The adapters in {adapters} were trained on {recorded}, which is gone, and not on "
+            f"{now}. Restore it, or set checkpoints= to another folder to start again."
+        )
+    return now
+
+
+def path_to_load(settings: dict[str, Any], job_folder: Path) -> Path:
+    """Return the folder to give to Megatron. A job that has saved needs only its own."""
+    own = Path(settings["checkpoints"] or job_folder / settings["checkpoints_beside"])
+    cache = Path(settings["cache"] or own)
+
+    def find() -> Path:
+        return _loadable(settings["init"], cache, settings)
+
+    if not (own / TRACKER).is_file():
+        return find()
+    if settings["adapters"]:
+        return _base_of_adapters(_iteration_folder(own), find)
+    _say(f"Resuming from {own}, so the initial weights are not read.")
+    return own
+
+
+def main() -> None:
+    script = Path(__file__).absolute()
+    settings = json.loads(script.with_suffix(".json").read_bytes())
+    given = sys.argv[1] if len(sys.argv) > 1 else None
+    settings["init"] = given or settings["init"] or os.environ.get(INIT_VARIABLE, "")
+    try:
+        sys.stdout.buffer.write(
+            os.fsencode(path_to_load(settings, script.parent).absolute()) + b"\n"
+        )
+    except UnusableError as error:
+        sys.exit(str(error))
+    except OSError as error:
+        sys.exit(f"The weights of init={settings['init']} cannot be prepared: {error}.")
+
+
+if __name__ == "__main__":
+    main()
