@@ -33,6 +33,12 @@ from configurator.engines.megatron_models import (
     withdrawn_features,
 )
 from configurator.engines.megatron_saving import HOST_RULES
+from configurator.engines.megatron_schedule import (
+    schedule_fixes,
+    schedule_flags,
+    schedule_obstacles,
+    schedule_warnings,
+)
 from configurator.engines.shipped_fixes import FIXES_FOLDER, fixes_files
 from configurator.layouts.rules import RULES, Rule
 from configurator.megatron.flags import estimate_follows, spelled
@@ -114,7 +120,8 @@ def _planned_flags(recipe: Recipe, config: Config, release: str) -> FlagValues:
 def _run_flags(recipe: Recipe, config: Config, release: str) -> FlagValues:
     # Megatron-LM reads the weights of this one only while --load has no checkpoint.
     start = {"--pretrained-checkpoint": WEIGHTS} if starts_from_weights(recipe) else {}
-    return {**spelled(RUN, config, release), **data.data_flags(recipe, release), **start}
+    paths = {**data.data_flags(recipe, release), **start}
+    return {**spelled(RUN, config, release), **paths, **schedule_flags(recipe)}
 
 
 def _lacking_flags(recipe: Recipe, release: str) -> list[str]:
@@ -124,7 +131,8 @@ def _lacking_flags(recipe: Recipe, release: str) -> list[str]:
 
 
 def _suits_release(recipe: Recipe) -> bool:
-    return not _lacking_flags(recipe, recipe.launch.megatron) and runs_faithfully(recipe)
+    is_lacking = schedule_obstacles(recipe) or _lacking_flags(recipe, recipe.launch.megatron)
+    return not is_lacking and runs_faithfully(recipe)
 
 
 def _install_command(recipe: Recipe) -> tuple[Word, ...]:
@@ -195,6 +203,7 @@ def _config(recipe: Recipe) -> Config:
 def command(recipe: Recipe) -> Command:
     launch, with_corpus = recipe.launch, data.needs_corpus(recipe)
     cases, shared = _release_cases(recipe)
+    fixes = fixes_files(*init_fixes(recipe), *muon_fixes(recipe), *schedule_fixes(recipe))
     if_missing = (
         f"Megatron-LM was not found. Set {CHECKOUT} to a checkout: git clone --branch "
         f"core_v{launch.megatron} https://github.com/NVIDIA/Megatron-LM"
@@ -206,8 +215,7 @@ def command(recipe: Recipe) -> Command:
         env=environment(recipe),
         processes_per_node=recipe.cluster.ranks_per_node,
         folders={} if launch.entrypoint else {CHECKOUT: checkout},
-        files=fixes_files(*init_fixes(recipe), *muon_fixes(recipe))
-        | (data.corpus_files() if with_corpus else {}),
+        files=fixes | (data.corpus_files() if with_corpus else {}),
         python_path=(FIXES_FOLDER,),
         preparations=[data.corpus_command(recipe)] if with_corpus else [],
         module="configurator.train.megatron_lm_on_cpu" if recipe.cluster.gpu.is_cpu else None,
@@ -240,7 +248,7 @@ def _extra_args_warnings(recipe: Recipe) -> Iterator[str]:
 
 def support(recipe: Recipe) -> Support:
     warnings = [*data.data_warnings(recipe), *_extra_args_warnings(recipe)]
-    warnings += exact_release_hints(recipe)
+    warnings += [*exact_release_hints(recipe), *schedule_warnings(recipe)]
     of_release = data.release_obstacles(recipe, recipe.launch.megatron)
     obstacles = (*model_obstacles(recipe), *data.data_obstacles(recipe), *of_release)
     if obstacles:
@@ -249,7 +257,7 @@ def support(recipe: Recipe) -> Support:
 
 
 def refusals(recipe: Recipe) -> list[str]:
-    reasons = [*model_refusals(recipe)]
+    reasons = [*model_refusals(recipe), *schedule_obstacles(recipe)]
     if recipe.training.mode == "lora":
         reasons.append("mode=lora needs engine=bridge: Megatron-LM has no adapters")
     return reasons
