@@ -56,7 +56,7 @@ def _yaml(file: Path, *keys: str) -> Any:
         value = yaml.safe_load(file.read_bytes())
         for key in keys:
             value = value[key]
-    except (yaml.YAMLError, LookupError, TypeError):
+    except (FileNotFoundError, yaml.YAMLError, LookupError, TypeError):
         return None
     return value
 
@@ -282,7 +282,7 @@ def path_to_load(settings: dict[str, Any], job_folder: Path) -> Path:
         return _loadable(settings["init"], cache, settings)
 
     if not (own / TRACKER).is_file():
-        return find()
+        return _base_of_adapters(Path(settings["branch"]), find) if settings["branch"] else find()
     if settings["adapters"]:
         return _base_of_adapters(_iteration_folder(own), find)
     _say(f"Resuming from {own}, so the initial weights are not read.")

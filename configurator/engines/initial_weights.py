@@ -9,26 +9,32 @@ from configurator.engines import convert_weights, engine_for
 from configurator.engines.command import JOB_FOLDER, RECIPE_NAME, Command, Under
 from configurator.engines.convert_weights import Found
 from configurator.engines.megatron_data import checkpoint_folder
-from configurator.engines.shipped_fixes import shipped_modules
+from configurator.engines.shipped_fixes import FIXES_FOLDER, shipped_modules
 from configurator.errors import InputError
 from configurator.files.reading import path_exists, user_path
 from configurator.megatron.settings import megatron_config
 from configurator.megatron.support import exact_release_hints
 from configurator.recipes.schema import Recipe
 
-SCRIPT = "convert_weights.py"
+SCRIPT, SETTINGS_FILE = "convert_weights.py", "convert_weights.json"
 WEIGHTS = Under("JOB_WEIGHTS", "")  # the folder that the script finds or makes
 _ENGINES = ("megatron-core", "megatron-lm", "bridge")
 
 
-def starts_from_weights(recipe: Recipe) -> bool:
-    """Tell whether the job needs `WEIGHTS`. Without `init`, `INIT_VARIABLE` has to name them."""
+def _has_trained_weights(recipe: Recipe) -> bool:
+    """Without `init`, a variable has to name them when the job starts."""
     return bool(recipe.training.init or recipe.training.is_on_chats)
+
+
+def starts_from_weights(recipe: Recipe) -> bool:
+    """Tell whether the job needs `WEIGHTS`. A branch has its trunk's, unless those are adapters."""
+    training = recipe.training
+    return _has_trained_weights(recipe) and (not training.branch or training.mode == "lora")
 
 
 def init_fixes(recipe: Recipe) -> tuple[str, ...]:
     """Return the names to give to `fixes_files`."""
-    return ("init_fixes",) if starts_from_weights(recipe) else ()
+    return ("init_fixes",) if _has_trained_weights(recipe) else ()
 
 
 def _inexact_sources(recipe: Recipe) -> dict[str, str]:
@@ -53,6 +59,7 @@ def _script_settings(recipe: Recipe) -> dict[str, Any]:
         "engine": recipe.launch.engine,
         "format": megatron_config(recipe)["ckpt_format"],
         "adapters": training.mode == "lora",
+        "branch": training.branch,
         "checkpoints": None if isinstance(folder, Under) else folder,
         "checkpoints_beside": folder.name if isinstance(folder, Under) else None,
         "cache": training.data_cache,
@@ -62,18 +69,17 @@ def _script_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def with_initial_weights(command: Command, recipe: Recipe) -> Command:
-    """Add the step that sets `WEIGHTS` before the ranks start, if the job needs it."""
-    if not starts_from_weights(recipe):
-        return command
-    files = {
-        **shipped_modules("checkpoint_keys"),
-        SCRIPT: Path(convert_weights.__file__).read_text(encoding="utf-8"),
-        str(Path(SCRIPT).with_suffix(".json")): json.dumps(_script_settings(recipe), indent=2)
-        + "\n",
-    }
-    step = ("python3", Under(JOB_FOLDER, SCRIPT), *filter(None, [recipe.training.init]))
-    lookups = {**command.lookups, WEIGHTS.variable: step}
-    return replace(command, files={**command.files, **files}, lookups=lookups)
+    """Add what `init_fixes` need, and the step that sets `WEIGHTS` before the ranks start."""
+    files, lookups = dict(command.files), dict(command.lookups)
+    if _has_trained_weights(recipe):
+        files |= shipped_modules("checkpoint_keys")
+        files[f"{FIXES_FOLDER}/vocab_size.txt"] = f"{recipe.model.vocab}\n"
+    if starts_from_weights(recipe):
+        files[SCRIPT] = Path(convert_weights.__file__).read_text(encoding="utf-8")
+        files[SETTINGS_FILE] = json.dumps(_script_settings(recipe), indent=2) + "\n"
+        named = [recipe.training.init] if recipe.training.init else []
+        lookups[WEIGHTS.variable] = ["python3", Under(JOB_FOLDER, SCRIPT), *named]
+    return replace(command, files=files, lookups=lookups)
 
 
 def weights_here(recipe: Recipe) -> Found | None:

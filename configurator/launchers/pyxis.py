@@ -7,6 +7,8 @@ where their links lead, and which folder the job was submitted from.
 from collections.abc import Iterator
 
 from configurator.engines.command import Command, Under
+from configurator.engines.convert_weights import INIT_VARIABLE
+from configurator.engines.initial_weights import starts_from_weights
 from configurator.errors import shown
 from configurator.launchers import containers
 from configurator.launchers.shell import quoted
@@ -99,6 +101,8 @@ def container_lines(recipe: Recipe, command: Command | None) -> list[str]:
         'mount_resolved "$PWD"',
         *(f'[[ -z ${x.lower()} ]] || reads "${x.lower()}"' for x in variables),
     ]
+    if starts_from_weights(recipe) and not recipe.training.init and command:
+        lines.append(f'[[ -z ${{{INIT_VARIABLE}:-}} ]] || reads "${INIT_VARIABLE}"')
     if any(_is_at_home(path) for path, _ in named):  # enroot would make ~ mean /root
         lines.append('mount_resolved "$HOME"')
         variables.append("HOME")

@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import importlib
 import itertools
-import json
 import re
 import zlib
 from pathlib import Path
@@ -22,8 +21,7 @@ _WAY_OUT = "Plan with the model that these weights belong to."
 
 @functools.cache
 def _vocab() -> int:
-    settings = json.loads((Path(__file__).parents[1] / "convert_weights.json").read_bytes())
-    return int(settings["model"]["vocab"])
+    return int(Path(__file__).with_name("vocab_size.txt").read_bytes())
 
 
 class _StoredWeights:
