@@ -201,6 +201,8 @@ def checked_value(key: str, path: str, value: Any) -> Any:
         value = map_text(value, str.upper if is_pattern(path) else str.lower)
     if path == LIBRARIES_PATH:
         return list(read_libraries(key, value))
+    if path == "training.lora_targets" and isinstance(value, str):
+        return [value]
     expected = path_fields().get(path)
     if expected is None or expected.kind not in KIND_NAMES:
         return value  # lists and sections are checked where they are built

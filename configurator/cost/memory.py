@@ -166,7 +166,7 @@ def _megatron_memory(shard: Shard, stages: Stages) -> _Counted:
     largest = largest * np.logical_not(job.software.expandable_segments)
     activations, logits = activations * in_a_pass, logits * (in_a_pass & (logits >= backward))
     return _Counted(
-        (state.weights, state.gradients, state.optimizer, activations, logits),
+        (state.weights, state.gradients, state.optimizer + state.uneven, activations, logits),
         standing + transient - activations - logits,
         megatron_process_bytes(shard),
         Exposure(np.logical_not(job.on_cpu), transient, largest, transient * x.ep_overlap, routing),

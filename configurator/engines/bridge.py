@@ -10,6 +10,8 @@ from configurator.engines.bridge_bases import (
     base_of,
     runner_recipe,
 )
+from configurator.engines.bridge_data import DATASET as CHAT_DATASET
+from configurator.engines.bridge_data import with_packed_chats
 from configurator.engines.bridge_features import (
     allocator_environment,
     feature_warnings,
@@ -82,7 +84,7 @@ def _selection(recipe: Recipe) -> list[str]:
     """Return the runner's options that choose the recipe, the mode and the kind of data."""
     training, chosen = recipe.training, ["--recipe", runner_recipe(recipe)]
     if training.is_on_chats:
-        return [*chosen, "--mode", training.mode]
+        return [*chosen, "--mode", training.mode, "--dataset", CHAT_DATASET]
     dataset = INDEXED_DATASET if training.data else MOCK_DATASET
     return [*chosen, "--mode", "pretrain", "--dataset", dataset]
 
@@ -99,7 +101,7 @@ def command(recipe: Recipe) -> Command:
         python_path=(FIXES_FOLDER,),
         log_metrics=MEGATRON_METRICS,
     )
-    return with_initial_weights(job, recipe)
+    return with_initial_weights(with_packed_chats(job, recipe), recipe)
 
 
 def refusals(recipe: Recipe) -> list[str]:

@@ -1,12 +1,16 @@
-"""What mode=sft and mode=lora add to the overrides of a Megatron-Bridge job."""
+"""What adapting a trained model adds to a Megatron-Bridge job."""
 
+from configurator.engines.bridge_features import own_overrides
 from configurator.engines.bridge_overrides import Settings
+from configurator.engines.convert_weights import INIT_VARIABLE
+from configurator.engines.initial_weights import starts_from_weights
 from configurator.layouts.lora_rules import bridge_targets
 from configurator.megatron.architecture_settings import has_expert_bias
 from configurator.recipes.lora import LORA_ALPHA
 from configurator.recipes.schema import Recipe
 
 _LORA = "megatron.bridge.peft.lora.LoRA"
+_INTERLEAVED = "model.dsa_indexer_rope_interleaved"
 
 
 def finetuning_settings(recipe: Recipe) -> Settings:
@@ -30,10 +34,20 @@ def finetuning_settings(recipe: Recipe) -> Settings:
 
 
 def finetuning_warnings(recipe: Recipe) -> list[str]:
-    training = recipe.training
-    if training.mode == "lora" and has_expert_bias(recipe.model) and training.selection_bias_rate:
-        return [
+    model, training, warnings = recipe.model, recipe.training, []
+    if training.is_on_chats and not (training.init or INIT_VARIABLE in recipe.launch.env):
+        warnings.append(
+            f"No init is given, so the launch needs {INIT_VARIABLE}: a Hugging Face folder or a "
+            "Megatron checkpoint of this model."
+        )
+    if training.mode == "lora" and has_expert_bias(model) and training.selection_bias_rate:
+        warnings.append(
             "The routers' selection biases go on changing, and neither an exported adapter nor a "
             "checkpoint of Megatron-Bridge 0.7 holds them. Set training.selection_bias_rate=0."
-        ]
-    return []
+        )
+    if model.indexer and starts_from_weights(recipe) and _INTERLEAVED not in own_overrides(recipe):
+        warnings.append(
+            "Weights whose indexer rotates neighbouring pairs, as GLM-5's does, need "
+            f"extra_args={_INTERLEAVED}=true."
+        )
+    return warnings

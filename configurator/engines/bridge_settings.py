@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from configurator.engines.bridge_bases import base_of
+from configurator.engines.bridge_data import dataset_settings
 from configurator.engines.bridge_features import feature_settings
 from configurator.engines.bridge_finetuning import finetuning_settings
 from configurator.engines.bridge_overrides import NULL, Imported, Settings, path_from_launch
@@ -115,4 +116,5 @@ def settings(recipe: Recipe) -> Settings:
         **_tokenizer(recipe),
         **_data_and_checkpoints(recipe),
         **schedule_overrides(recipe),
+        **dataset_settings(recipe),
     }

@@ -98,23 +98,27 @@ def _unknown_target(model: Model, target: str) -> str:
     elif target == "all-linear":
         hint = "Without lora_targets, attention and the FFNs are all adapted. "
     else:
-        hint = "".join(f"Did you mean {x}? " for x in difflib.get_close_matches(target, choices, 1))
+        hint = "".join(
+            f"Did you mean {x}? " for x in difflib.get_close_matches(target, choices, 1, 0.8)
+        )
     return (
         f"lora_targets has {shown(target)}, which is not a GEMM of {model.name} that LoRA adapts. "
         f"{hint}Choose from {', '.join(choices)}"
     )
 
 
+def target_refusals(recipe: Recipe) -> list[str]:
+    """Return what is wrong with each target that the model does not have."""
+    model, targets = recipe.model, recipe.training.lora_targets
+    return [_unknown_target(model, x) for x in targets if x not in target_choices(model)]
+
+
 def lora_refusals(recipe: Recipe) -> list[str]:
     """Return why the recipe's LoRA cannot run under any layout."""
-    model, training = recipe.model, recipe.training
-    if not training.lora_rank:
-        return []
-    choices = target_choices(model)
-    reasons = [_unknown_target(model, x) for x in training.lora_targets if x not in choices]
+    training, reasons = recipe.training, target_refusals(recipe)
     # Bridge builds only these adapters of Transformer Engine's layers, which then quantize.
     is_quantized = training.is_quantized and _adapts_unsplit(recipe)
-    if is_quantized and training.lora_rank % _QUANTIZED_MULTIPLE:
+    if is_quantized and (training.lora_rank or 0) % _QUANTIZED_MULTIPLE:
         reasons.append(
             f"lora_rank={training.lora_rank} must be a multiple of {_QUANTIZED_MULTIPLE}: the "
             f"adapters of latent down projections run in {training.precision} too"

@@ -5,15 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
+from configurator.blocks.lora_targets import targets_of
 from configurator.cost.job import Job, job_of
 from configurator.errors import InputError
 from configurator.fields import OneOf, Range, checked_as, stored_fields
+from configurator.layouts.lora_rules import target_refusals
 from configurator.measurements.run_layouts import layouts_of
 from configurator.measurements.run_models import model_of
 from configurator.measurements.run_software import grad_precision_of, software_of
 from configurator.measurements.table import COLUMNS, Cells, Row, given, required
 from configurator.recipes.hardware import cluster_with, shipped_gpu
 from configurator.recipes.limits import Width
+from configurator.recipes.lora import USUAL_LORA_RANK
 from configurator.recipes.schema import (
     Kernels,
     Launch,
@@ -24,7 +27,6 @@ from configurator.recipes.schema import (
     Training,
 )
 
-USUAL_LORA_RANK = 32  # Megatron-Bridge's
 _Mode = Annotated[str, OneOf("pretrain", "finetune", "sft", "lora")]
 _Optimizer = Annotated[str, OneOf("adamw", "muon")]
 _GradPrecision = Annotated[str, OneOf("fp32", "bf16", "fp16")]
@@ -77,8 +79,14 @@ def _job(cells: Cells, recipe: Recipe) -> Job:
     is_lora = mode == "lora"
     rank = checked_as("lora_rank", cells.get("lora_rank", USUAL_LORA_RANK), Width) if is_lora else 0
     grads = checked_as("grad_precision", grad_precision_of(cells, recipe), _GradPrecision)
+    software = software_of(cells, recipe)
+    if is_lora and (targets := tuple(cells.get("lora_targets", "").split())):
+        adapters = replace(recipe.training, mode=mode, lora_rank=rank, lora_targets=targets)
+        recipe = replace(recipe, training=adapters)
+        if reasons := target_refusals(recipe):
+            raise InputError(f"{reasons[0]}.")
     return replace(
-        job_of(recipe, software_of(cells, recipe), lora_rank=rank),
+        job_of(recipe, software, lora_rank=rank),
         grad_bytes=4 if grads == "fp32" else 2,
         muon=checked_as("optimizer", cells.get("optimizer", "adamw"), _Optimizer) == "muon",
         balanced_routing=cells.get("balanced_routing", "framework" in cells),
@@ -100,10 +108,12 @@ def cells_of(recipe: Recipe) -> dict[str, Any]:
     planned = planned_run("", recipe)
     halved = "fp16" if training.precision == "fp16" else "bf16"
     fields = vars(model) | vars(training) | vars(cluster) | vars(layout)
-    software = planned.job.software
+    software, targets = planned.job.software, targets_of(model, training)
+    del fields["lora_targets"]  # only rows of LoRA have the column
     return {
         "model": model.name,
         **{name: _cell(x) for name, x in fields.items() if name in COLUMNS},
+        **({"lora_targets": _cell(targets)} if targets else {}),
         "optimizer": training.optimizer.name,
         "fp8_recipe": software.fp8_recipe if training.precision == "fp8" else None,
         "expandable_segments": software.expandable_segments,

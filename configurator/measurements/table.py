@@ -37,7 +37,7 @@ _WORDS = (
     *("framework", "family", "recompute", "precision", "grad_precision", "status", "memory_kind"),
     *("memory_rank", "stage_layers", "engine", "offload", "mode", "fp8_recipe", "dispatcher"),
     *("recompute_modules", "loss", "optimizer", "optimizer_state_precision", "activation_offload"),
-    *("stack", "context_exchange"),
+    *("stack", "context_exchange", "lora_targets"),
 )
 _TEXT = (
     *("id", "gpu", "source", "sweep", "model", "notes", "metric", "model_fields", "config"),

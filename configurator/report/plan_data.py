@@ -183,13 +183,15 @@ def _command_data(written: WrittenPlan, recipe: Recipe) -> dict[str, Any]:
     extra_args = () if recipe.launch.engine == "bridge" else recipe.launch.extra_args
     launch = replace(recipe.launch, engine="megatron-lm", extra_args=extra_args)
     recipe = replace(recipe, launch=launch)
-    if engine_for(recipe).support(recipe).obstacles:
+    if recipe.training.is_on_chats or engine_for(recipe).support(recipe).obstacles:
         return {"megatron_args": None, "env": dict(env)}
     command = command_of(recipe)
-    folders = {JOB_FOLDER: written.folder}
-    words = [
-        str(folders[x.variable] / x.name) if isinstance(x, Under) else x for x in command.arguments
-    ]
+
+    def path(word: Under) -> str:  # other folders are known only as the job starts
+        folder = written.folder if word.variable == JOB_FOLDER else Path(f"${{{word.variable}}}")
+        return str(folder / word.name)
+
+    words = [path(x) if isinstance(x, Under) else x for x in command.arguments]
     return {"megatron_args": words, "env": dict(command.env)}
 
 

@@ -177,7 +177,6 @@ def test_substitutions_are_named():
         (job("bert_110m"), "none for an encoder;"),
         (job("t5_220m"), "none for an encoder-decoder;"),
         (job("gpt3_7b", seq=1024), "set model.max_positions=1024"),
-        (job("llama3_8b", init="weights"), "init= needs engine=megatron-core"),
         (job("llama3_8b", model={"logit_softcap": 30}), "soft-capping"),
     ],
 )
@@ -318,7 +317,7 @@ PIECES = [*"\\'\"${}[](),:=~*#? \n\té1a", "${", "\\\\", "${oc.env:PWD}", "null"
 def test_text_arrives_unchanged(text):
     words = overrides({"word": text, "path": Under("PWD", text), "list": [[text]]})
     values = applied(words, ["word", "path", "list"])
-    assert values == {"word": text, "path": f"/my home/{text}", "list": [[text]]}
+    assert values == {"word": text, "path": "/my home" + (text and f"/{text}"), "list": [[text]]}
 
 
 @pytest.mark.parametrize(
@@ -424,19 +423,23 @@ if __name__ == "__main__":
     os.chdir("/")
     print(type(getattr(recipes, sys.argv[2])().model).__name__, os.path.exists(__file__))
 """,
+    "python3": "#!/bin/sh",  # in place of the steps that find the weights and pack the data
     # As torchrun starts a module.
     "torchrun": f'#!/bin/sh\nwhile [ "$1" != --module ]; do shift; done; shift 2\n'
     f'exec {sys.executable} -S -m "$@"',
 }
 
 
-def test_the_runner_finds_the_recipe_that_the_job_carries(configure, tmp_path):
-    assert configure(TINY.replace("llama", "nemotron_h"), "megatron_path=bridge").code == 0
+@pytest.mark.parametrize("mode", ["pretrain", "lora"])
+def test_the_runner_finds_the_recipe_that_the_job_carries(configure, tmp_path, mode):
+    line = TINY.replace("llama", "nemotron_h")
+    assert configure(line, "megatron_path=bridge", f"mode={mode}").code == 0
     checkout = tmp_path / "bridge"
     for name, text in FAKE_BRIDGE.items():
         (checkout / name).parent.mkdir(parents=True, exist_ok=True)
         (checkout / name).write_text(text)
-    (checkout / "torchrun").chmod(0o755)
+    for program in ("torchrun", "python3"):
+        (checkout / program).chmod(0o755)
     env = {"PATH": f"{checkout}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(checkout)}
     done = subprocess.run(["job/launch.sh"], env=env, capture_output=True, text=True)
     assert done.stdout == "HybridModelProvider True\n", done.stderr

@@ -1,10 +1,12 @@
 """Probes that put Bridge's own LoRA on the model of a validated job. They run in worker.py."""
 
+import tempfile
 from unittest import mock
 
 import torch
 from megatron.bridge.peft import utils
 from megatron.bridge.peft.adapter_wrapper import AdapterWrapper
+from megatron.bridge.training.utils.checkpoint_utils import read_run_config
 from megatron.core.models.common.embeddings import language_model_embedding
 
 from configurator.train import lora_fixes, megatron_fixes
@@ -35,6 +37,13 @@ def stage_adapters(config, request):
         }
 
     return on_each_stage(config.model, int(request["env"]["WORLD_SIZE"]), describe)
+
+
+def stored_settings(config, _):
+    """Return the LoRA of a checkpoint's run_config.yaml, from which Bridge's exports rebuild it."""
+    with tempfile.NamedTemporaryFile(suffix=".yaml") as file:
+        config.to_yaml(file.name)
+        return read_run_config(file.name)["peft"]
 
 
 def _without_gradient(config):

@@ -15,6 +15,7 @@ import pkgutil
 import signal
 import sys
 import traceback
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -32,17 +33,19 @@ def config_from_runner(argv):
 def config_from_library(argv):
     """Return the configuration that the runner's steps give, for a wheel, which has no runner."""
     from megatron.bridge import recipes
+    from megatron.bridge.data.packing import PackedSequenceSpecs
     from megatron.bridge.recipes.utils.dataset_utils import build_dataset_config
     from megatron.bridge.training.utils.omegaconf_utils import process_config_with_overrides
 
     parser = argparse.ArgumentParser(allow_abbrev=False)
     for option in ("--recipe", "--mode", "--dataset"):
-        parser.add_argument(option, required=option != "--dataset")
+        parser.add_argument(option, required=True)
     selection, overrides = parser.parse_known_args(argv)
     config = getattr(recipes, selection.recipe)()
-    if selection.dataset:
-        config.dataset = build_dataset_config(config, selection.dataset)
+    config.dataset = build_dataset_config(config, selection.dataset)
     config = process_config_with_overrides(config, cli_overrides=overrides)
+    if isinstance(specs := getattr(config.dataset, "offline_packing_specs", None), dict):
+        config.dataset.offline_packing_specs = PackedSequenceSpecs(**specs)
     config.model.seq_length = config.dataset.seq_length
     return config
 
@@ -118,6 +121,14 @@ def save_workers_block_stops(config):
     return blocked
 
 
+def with_packs_unless_real(job_folder):
+    """Let Bridge find the files of packed conversations in a job's folder that is made up."""
+    if Path(job_folder).is_dir():
+        return contextlib.nullcontext()
+    finder = "megatron.bridge.data.packing.config.resolve_packed_parquet_paths"
+    return mock.patch(finder, lambda path: [path])
+
+
 def reply_to(request, read_config):
     """Return what Bridge makes of one command line, in that job's environment."""
     from megatron.bridge.training.config import runtime_config_update
@@ -125,7 +136,7 @@ def reply_to(request, read_config):
 
     from tests.support.real_bridge.built_models import logit_error, stage_parameters
 
-    with mock.patch.dict(os.environ):
+    with mock.patch.dict(os.environ), with_packs_unless_real(request["env"]["JOB_DIR"]):
         for name in ("CUDA_DEVICE_MAX_CONNECTIONS", "PYTORCH_CUDA_ALLOC_CONF"):
             os.environ.pop(name, None)  # the job must set them, if it needs them
         inherited = os.environ.keys() - request["env"].keys()
