@@ -6,7 +6,7 @@ from pathlib import Path
 from configurator.engines import engine_for
 from configurator.engines.command import RECIPE_NAME
 from configurator.engines.convert_weights import HUGGING_FACE, UnusableError, find_weights
-from configurator.engines.initial_weights import weights_here
+from configurator.engines.initial_weights import CONVERSION_NOTE, weights_here
 from configurator.errors import InputError, shown
 from configurator.files.checkpoint_folders import (
     Checkpoint,
@@ -81,7 +81,7 @@ def _checked_for_megatron(recipe: Recipe, folder: Path) -> list[str]:
     if found is None:
         return _checked_against_job(recipe, folder, has_run=False)
     if found.writer == HUGGING_FACE and found.is_converted:
-        return check_weights(found.path, recipe.model).warnings
+        return [*check_weights(found.path, recipe.model).warnings, CONVERSION_NOTE]
     if found.writer == HUGGING_FACE:
         return check_for_bridge(found.path, recipe.model)
     # A checkpoint of ours holds its recipe. Those of the other engines lie in their job's folder.
