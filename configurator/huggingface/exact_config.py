@@ -61,14 +61,13 @@ def _takes_experts(type_name: str) -> bool:
 def _config_of_type(model: Model, type_name: str) -> dict[str, Any]:
     model_type, own = MODEL_TYPES[type_name], CLASSES[type_name]
     # The makers' own code and the servers read the keys that transformers ignores.
-    config = {**model_type.ignored, "num_hidden_layers": model.layers}
-    if "n_layer" in own.spellings:
-        del config["num_hidden_layers"]
+    config = dict(model_type.ignored)
+    config[_spelling(type_name, "num_hidden_layers") or "num_hidden_layers"] = model.layers
     values = key_values(model, type_name)
     for key in sorted(values, key=lambda key: key == "moe_intermediate_size"):  # it wins a name
-        if name := _spelling(type_name, key, model):
+        if name := _spelling(type_name, key):
             config[name] = values[key]
-    if own.has_layer_types and (window := _spelling(type_name, "sliding_window", model)):
+    if own.has_layer_types and (window := _spelling(type_name, "sliding_window")):
         config[window] = model.sliding_window or model.max_positions  # these cannot take null
     if "rope_theta" in model_type.defaults:
         config |= rope_keys(model, model_type.defaults, {})
@@ -76,7 +75,7 @@ def _config_of_type(model: Model, type_name: str) -> dict[str, Any]:
     return config | {"model_type": type_name, "architectures": [own.architecture]}
 
 
-def _spelling(type_name: str, key: str, model: Model) -> str | None:
+def _spelling(type_name: str, key: str) -> str | None:
     """Return the makers' name for a key, or None if their files go without it."""
     model_type, own = MODEL_TYPES[type_name], CLASSES.get(type_name, _NO_CLASS)
     names = model_type.spellings_of(key)
@@ -91,18 +90,12 @@ def edited_config(model: Model, source: Config) -> Candidate:
     """Return a copy of the source's config in which only what the model changes is changed."""
     config: dict[str, Any] = copy.deepcopy(dict(source))
     type_name, theirs = text_model_in(source).type_name, model_of(source)
-    model_type, sections = MODEL_TYPES[type_name], sections_of(config)
-    text, before = sections[-1], key_values(theirs, type_name)
-    changes = {}
-    for key, value in key_values(model, type_name).items():
-        name = model_type.name_in(text, key) or _spelling(type_name, key, model)
-        if name and key not in _TRAINING_KEYS and value != before.get(key):
-            changes[name] = value
-    if "rope_theta" in model_type.defaults:
-        rope = rope_keys(model, model_type.defaults, text)
-        if rope != rope_keys(theirs, model_type.defaults, text) or _has_moved(model, theirs):
-            text.pop("rope_parameters", None)
-            changes |= rope
+    sections = sections_of(config)
+    text = sections[-1]
+    changes = _changed_keys(model, theirs, type_name, text)
+    if rope := _changed_rope(model, theirs, type_name, text):
+        text.pop("rope_parameters", None)
+        changes |= rope
     text |= changes
     for section in sections:  # transformers 4 repeats the text model's keys around it
         section.pop("quantization_config", None)
@@ -113,9 +106,32 @@ def edited_config(model: Model, source: Config) -> Candidate:
         return Candidate(config, [str(error)])
 
 
-def _has_moved(model: Model, theirs: Model) -> bool:
-    """Whether a scaling that leaves its original length or its factor unsaid would follow along."""
-    return bool(model.rope_scaling) and model.max_positions != theirs.max_positions
+def _changed_keys(model: Model, theirs: Model, type_name: str, file: Config) -> dict[str, Any]:
+    before, now = key_values(theirs, type_name), key_values(model, type_name)
+    kept = set(_TRAINING_KEYS)
+    lists_layers = file.get("layer_types") or CLASSES.get(type_name, _NO_CLASS).has_layer_types
+    if lists_layers and not model.sliding_window:  # it cannot be null, and no layer uses it
+        kept.add("sliding_window")
+    changes = {}
+    for key, value in now.items():
+        name = MODEL_TYPES[type_name].name_in(file, key) or _spelling(type_name, key)
+        if name and key not in kept and value != before.get(key):
+            changes[name] = value
+    return changes
+
+
+def _changed_rope(model: Model, theirs: Model, type_name: str, file: Config) -> dict[str, Any]:
+    """Return all the keys of RoPE if any of them changes."""
+    defaults = MODEL_TYPES[type_name].defaults
+    if "rope_theta" not in defaults:
+        return {}
+    before, now = rope_keys(theirs, defaults, file), rope_keys(model, defaults, file)
+    # A scaling that leaves its original length or its factor unsaid would follow a new length.
+    if now == before and not (model.rope_scaling and model.max_positions != theirs.max_positions):
+        return {}
+    if model.rope_scaling and not model.latent_attention:
+        now["head_dim"] = model.head_dim  # Mixtral's YaRN fails where the file does not say it
+    return now
 
 
 def _differences(model: Model, config: Config) -> list[str]:

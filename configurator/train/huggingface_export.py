@@ -26,6 +26,8 @@ def trained_model(recipe: Recipe) -> tuple[Model, list[str]]:
     elif scaling:
         nearest = support.core_scaling(model, scaling, recipe.launch.megatron)
         model = replace(model, rope_scaling=nearest)
+    if model.latent_attention and not model.rope_scaling:  # its scale follows from YaRN's keys
+        model = replace(model, attention_scale=None)
     if model.top_k == 1:
         model = replace(model, normalize_top_k=False)
     if model.norm_placement == "after":

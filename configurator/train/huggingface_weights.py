@@ -3,7 +3,7 @@
 import functools
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import safe_open
@@ -13,10 +13,12 @@ from configurator.huggingface.weight_files import check_weights
 from configurator.huggingface.weight_map import Part
 from configurator.recipes.schema import Model
 from configurator.train.checkpoint_keys import map_key
-from configurator.train.weights import Source
+
+if TYPE_CHECKING:  # it imports Megatron, which a job's conversion step may lack
+    from configurator.train.weights import Source
 
 
-def open_weights(path: Path, model: Model, fresh: Source) -> Source:
+def open_weights(path: Path, model: Model, fresh: "Source") -> "Source":
     """Return a source of the folder's weights. Prediction layers that it lacks are `fresh`."""
     stored, weights, _ = check_weights(path, model)
 

@@ -110,7 +110,7 @@ def test_a_longer_context_changes_only_its_keys_and_as_transformers_4_spells_the
     model = replace(model_of(source), rope_scaling=YARN, max_positions=256)
     scaling = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
     changes = {"rope_theta": 500.0, "rope_scaling": scaling, "max_position_embeddings": 256}
-    assert plan_export(model, source, {}).config == LLAMA | changes
+    assert plan_export(model, source, {}).config == LLAMA | changes | {"head_dim": 8}
     assert "rope_parameters" in source
 
 

@@ -174,6 +174,8 @@ CHANGES = {
     ),
     "moonlight": (LONGER, {"rope_parameters": AS_YARN}),
     "mistral": ({"sliding_window": None}, {"sliding_window": None}),
+    "ministral": ({"sliding_window": None}, {"layer_types": ["full_attention"] * 2}),
+    "mixtral": (LONGER, {"rope_parameters": AS_YARN, "head_dim": 8}),
     "qwen3_vl": (LONGER, {"rope_parameters": MULTIMODAL_ROPE | AS_YARN}),
 }
 
@@ -233,6 +235,7 @@ def test_the_model_is_written_as_it_was_trained():
     assert model.rope_scaling.original_positions == 8192
     model, _ = trained("mixtral_tiny", {"top_k": 1})
     assert not model.normalize_top_k
+    assert trained("deepseek_tiny", {"attention_scale": 0.5})[0].attention_scale is None
     scout = {"qk_norm": True, "qk_norm_kind": "l2", "rope_pattern": "RN"}
     with pytest.raises(InputError, match="an L2 norm also in layers without RoPE"):
         trained("llama_tiny", scout)
