@@ -33,7 +33,8 @@ CHAT_MODES = ("sft", "lora")  # their data is conversations, of which only the a
 DECAYS = ("cosine", "linear", "constant", "inverse-square-root", "wsd")
 STABLE_DECAYS = ("wsd", "constant")  # they hold the peak rate, so that a decay can branch off
 DECAY_SHAPES = ("linear", "cosine", "minus_sqrt", "exponential")  # by Megatron's names
-# The defaults of wsd are those of SmolLM2 and SmolLM3: a linear decay over the last tenth.
+# The defaults of wsd are SmolLM3's: a linear decay over the last tenth of the steps
+# (github.com/huggingface/smollm, text/pretraining/README.md).
 STEPS_PER_DECAY_STEP = 10
 
 

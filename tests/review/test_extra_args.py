@@ -188,7 +188,8 @@ def test_the_python_api_gives_the_flags_reason():
         ("--rampup-batch-size 64 64 1000000", "in steps or in samples", "extra_args=null"),
         ("--lr fast --manual-gc", "takes a number", "extra_args=--manual-gc"),
         (f"{TP} 5", "extra_args leave only tp=5", "extra_args=null"),
-        ("--optimizer muon", "no cost model", "extra_args=null"),
+        ("--optimizer muon", "training.optimizer.name=muon", "extra_args=null"),
+        ("--deepspeed", "no cost model", "extra_args=null"),
         ("--seq-length 131072 --max-position-embeddings 131072", "memory", "seq=131072"),
     ],
 )
