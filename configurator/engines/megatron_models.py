@@ -101,8 +101,8 @@ def _muon_notes(recipe: Recipe) -> list[str]:
     if not uses_muon(recipe) or launch.engine == "megatron-core":  # ours has its own
         return []
     package = "pip install emerging-optimizers==0.3.0"
-    if not launch.has_megatron("0.18"):
-        package = f"its git tag v0.1.0 under Megatron 0.16 and 0.17, and from 0.18 on {package}"
+    if not launch.has_megatron("0.17"):
+        package = f"its git tag v0.1.0 under Megatron 0.16, and from 0.17 on {package}"
     waits = not (overlaps_gradients(recipe) or recipe.cluster.gpu.is_cpu)
     notes = {
         f"Muon needs NVIDIA's emerging-optimizers: {package}.": True,

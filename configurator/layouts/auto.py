@@ -115,11 +115,14 @@ def _graphs_are_safe(model: Model) -> bool:
 
 
 def _fsdp_is_safe(recipe: Recipe) -> bool:
-    """Return whether `auto` may use FSDP, which reads only its own checkpoints, so no `init`."""
+    """Return whether `auto` may use FSDP, which reads only its own checkpoints.
+
+    So it is not for `init`, nor for conversations, whose jobs start from weights even without it.
+    """
     model = recipe.model
     is_unusual = model.hybrid_pattern or model.gated_delta or model.mtp_layers or model.indexer
     has_fsdp = recipe.launch.engine != "megatron-core" and model.architecture == "decoder"
-    return has_fsdp and not (is_unusual or recipe.training.init)
+    return has_fsdp and not (is_unusual or recipe.training.init or recipe.training.is_on_chats)
 
 
 def _recomputed_modules(recipe: Recipe) -> Iterator[Modules | None]:

@@ -29,6 +29,15 @@ MUON_RULES = (
         lambda r, x: x.offload != OPTIMIZER_ON_HOST,
         "offload=optimizer cannot run with Muon: Megatron has only Adam on the host",
     ),
+    # From 0.18 on, its sharded Muon is wrapped only in bf16, and otherwise fails at the first step.
+    _under_muon(
+        "muon_fp32",
+        ("zero",),
+        lambda r, x: (
+            (x.zero != 1) | (r.training.precision != "fp32") | (r.launch.engine == "megatron-core")
+        ),
+        "Muon with zero=1 and precision=fp32 needs engine=megatron-core",
+    ),
     # Megatron splits a rank's rows into whole groups of queries, a key and a value. With less than
     # a group it fails at the first step, or from 0.19 on skips the split and so learns otherwise.
     _under_muon(

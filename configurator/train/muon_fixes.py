@@ -16,11 +16,12 @@ _LATER_PACKAGE = "emerging-optimizers==0.3.0"
 
 def _require_package(info: Any, wrap: Any) -> None:
     """End the job at its first import of Megatron, and not after it has built the model."""
-    wants_first = (info.MAJOR, info.MINOR) < (0, 18)  # later versions renamed Muon's arguments
+    release = info.MAJOR, info.MINOR
+    wants_first = release < (0, 17)  # later versions renamed Muon's arguments; 0.17 takes both
     version = None
     if importlib.util.find_spec("emerging_optimizers"):
         version = importlib.import_module("emerging_optimizers").__version__
-    if version is None or version.startswith("0.1.") != wants_first:
+    if version is None or (version.startswith("0.1.") != wants_first and release != (0, 17)):
         found = f"version {version} does not suit it" if version else "it is not installed"
         raise SystemExit(
             f"Muon under Megatron {info.MAJOR}.{info.MINOR} needs NVIDIA's emerging-optimizers, "

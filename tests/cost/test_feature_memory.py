@@ -94,8 +94,14 @@ def test_saving_16_bit_moments_can_be_the_peak(llama_parameters):
 
 
 def test_muon_keeps_no_second_moment_for_the_layers(llama):
-    fewer = items_of(llama)["optimizer"] - items_of(replace(llama, muon=True))["optimizer"]
-    assert fewer == pytest.approx(4 * LLAMA_IN_GEMMS / 8, rel=1e-3)
+    adamw, muon = (items_of(x, zero=0)["optimizer"] for x in (llama, replace(llama, muon=True)))
+    assert adamw - muon == 4 * LLAMA_IN_GEMMS
+
+
+def test_sharded_muon_leaves_one_replica_the_embeddings(llama):
+    job, embeddings_bytes = replace(llama, muon=True), 12 * 128256 * HIDDEN
+    beyond_mean = items_of(job, zero=1)["optimizer"] - items_of(job, zero=0)["optimizer"] / 8
+    assert beyond_mean == pytest.approx(embeddings_bytes * 7 / 8)
 
 
 @pytest.mark.parametrize(

@@ -127,7 +127,10 @@ def test_lora_skips_a_third_of_the_gemms_and_muon_adds_its_iterations(predict):
     )
     assert 0.67 < lora["step_seconds"] / sft["step_seconds"] < 0.9
     assert 1 < muon["step_seconds"] / sft["step_seconds"] < 1.05
-    assert lora["peak_memory_gib"] < muon["peak_memory_gib"] < sft["peak_memory_gib"]
+    # Sharded, Muon saves less than the whole embeddings cost the replica that gets them.
+    assert lora["peak_memory_gib"] < sft["peak_memory_gib"] < muon["peak_memory_gib"]
+    sft, muon = predict({"zero": 0}, {"zero": 0, "optimizer": "muon"})
+    assert muon["peak_memory_gib"] < sft["peak_memory_gib"]
 
 
 def test_routing_is_slowest_in_the_first_steps_and_fastest_when_forced(predict):
