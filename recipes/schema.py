@@ -245,6 +245,10 @@ class Recipe(Checked):
             raise FieldError(
                 "training.decoder_seq must be set for an encoder-decoder, and only so."
             )
+        if training.is_on_chats and model.architecture != "decoder":
+            raise FieldError(
+                f"mode={training.mode} needs a decoder-only model. For this one, use mode=finetune."
+            )
         if max(training.seq, training.decoder_seq or 0) > model.max_positions:
             raise FieldError(
                 f"model.max_positions={model.max_positions} is below the sequence length "

@@ -46,6 +46,7 @@ from configurator.recipes.schema import (
     Recipe,
     Training,
 )
+from configurator.recipes.training import CHAT_MODES
 from configurator.sizing import step_law
 from configurator.sizing.budget import estimate_training_time
 from configurator.sizing.counts import active_parameters, parameters
@@ -125,8 +126,16 @@ class Request:
     def engine(self) -> str:
         usual = self.base.launch.engine if isinstance(self.base, Recipe) else Launch.engine
         if self.training.get("mode") == "lora":
-            return str(self.launch.get("engine", "bridge"))
-        return str(self.launch.get("engine", "megatron-lm" if self.implies_megatron_lm else usual))
+            usual = "bridge"
+        elif self.implies_megatron_lm:
+            usual = self.nvidia_engine
+        return str(self.launch.get("engine", usual))
+
+    @property
+    def nvidia_engine(self) -> str:
+        """The engine for what our trainer does not run. Megatron-LM reads no conversations."""
+        stored = self.base.training.mode if isinstance(self.base, Recipe) else None
+        return "bridge" if self.training.get("mode", stored) in CHAT_MODES else "megatron-lm"
 
     @property
     def engine_is_open(self) -> bool:
@@ -287,10 +296,6 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
     training = patched(defaults, request.training, "training")
     if training.is_on_chats and training.data and training.init and not training.tokenizer:
         training = replace(training, tokenizer=tokenizer_of_init(training.init))
-    # Such a job of Bridge asks for its weights when it starts.
-    asks_for_weights = training.is_on_chats and request.engine == "bridge"
-    if training.mode != "pretrain" and not (training.init or asks_for_weights):
-        notes.append("No init is given, so the weights start at random. Set init= to fine-tune.")
     batch_is_customary = not (request.batch_is_fixed or request.starts_finetuning or by_law)
     if batch_is_customary and training.seq != defaults.seq:
         gbs = min(max(round(defaults.gbs * defaults.seq / training.seq), 1), MAX_BATCH)
@@ -325,14 +330,15 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
         )
         return _with_kernels(request, with_launch(recipe, launch))
 
-    recipe = recipe_with(training)
+    recipe, engine_notes = recipe_with(training), []
     if request.engine_is_open:
         engine, why = _open_engine(request, recipe)
         if why:
-            notes.insert(engine_note_at, f"{why}, so this plan has engine={engine}.")
+            engine_notes.append(f"{why}, so this plan has engine={engine}.")
         if engine != launch["engine"]:
             launch["engine"] = engine
             recipe = recipe_with(training)
+    notes[engine_note_at:engine_note_at] = [*engine_notes, *_random_start_notes(recipe)]
     require_expressible(recipe)
     if refusals := init_refusals(recipe):
         raise InputError(f"{refusals[0]}. With init=null, the weights start at random.")
@@ -354,6 +360,14 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
             f"a tenth of this run's {recipe.training.steps:,}."
         )
     return recipe, (*notes, *schedule_notes(recipe, stored))
+
+
+def _random_start_notes(recipe: Recipe) -> list[str]:
+    training = recipe.training
+    asks_at_launch = training.is_on_chats and recipe.launch.engine == "bridge"
+    if training.mode == "pretrain" or training.init or asks_at_launch:
+        return []
+    return ["No init is given, so the weights start at random. Set init= to fine-tune."]
 
 
 def _with_kernels(request: Request, recipe: Recipe) -> Recipe:
@@ -380,9 +394,10 @@ def _open_engine(request: Request, recipe: Recipe) -> tuple[str, str | None]:
     engine, setting = engine_of_model(recipe), request.implies_megatron_lm
     if engine == "bridge":
         return engine, "Only Megatron-Bridge has this model"
-    if setting:
-        return "megatron-lm", f"{setting} is for Megatron-LM"
-    return engine or request.engine, engine and "On GPUs, this architecture is for Megatron-LM"
+    if not (engine or setting):
+        return request.engine, None
+    name = "Megatron-Bridge" if request.nvidia_engine == "bridge" else "Megatron-LM"
+    return request.nvidia_engine, f"{setting or 'On GPUs, this architecture'} is for {name}"
 
 
 def _with_tokens_each(training: Training, ratio: float, count: int) -> Training:
