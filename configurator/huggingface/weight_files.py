@@ -8,10 +8,16 @@ from typing import Any, NamedTuple
 from configurator.errors import InputError, shown
 from configurator.files.checkpoint_folders import FREE_MODEL_FIELDS
 from configurator.files.reading import read_json
+from configurator.huggingface.exact_config import edited_config, new_config
 from configurator.huggingface.model_types import text_model_in
 from configurator.huggingface.reading import read_huggingface
 from configurator.huggingface.weight_headers import FETCH, Stored, stored_tensors
-from configurator.huggingface.weight_map import Weights, prediction_map, weight_map
+from configurator.huggingface.weight_map import (
+    Weights,
+    prediction_depths,
+    prediction_map,
+    weight_map,
+)
 from configurator.huggingface.weight_names import Naming, naming_of, short_name
 from configurator.recipes.init_changes import Changes, change_warnings, forbidden_changes
 from configurator.recipes.layers import DENSE, layer_kinds
@@ -37,7 +43,8 @@ def check_weights(path: Path, model: Model) -> CheckedWeights:
     weights = weight_map(model, naming, stored)
     _require_tensors(weights, stored, path)
     warnings = change_warnings(changes)
-    for depth in range(min(model.mtp_layers, 1) if model.mtp_shared else model.mtp_layers):
+    warnings += _export_warnings(model, folder / "config.json") if warnings else []
+    for depth in prediction_depths(model):
         layer = prediction_map(model, naming, stored, depth)
         if lacking := [x.name for w in layer.values() for x in w.parts if x.name not in stored]:
             warnings.append(
@@ -48,6 +55,16 @@ def check_weights(path: Path, model: Model) -> CheckedWeights:
             _require_tensors(layer, stored, path)
             weights |= layer
     return CheckedWeights(stored, weights, warnings)
+
+
+def _export_warnings(model: Model, config: Path) -> list[str]:
+    """Warn before the training if no type of transformers has the changed model."""
+    try:
+        if edited_config(model, read_json(config)).differences:
+            new_config(model)
+    except InputError as error:
+        return [f"configure convert will refuse the trained weights. {error}"]
+    return []
 
 
 def _require_tensors(weights: Weights, stored: Mapping[str, Stored], path: Path) -> None:

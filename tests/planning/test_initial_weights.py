@@ -65,6 +65,12 @@ def test_other_routing_is_planned_and_named(configure, tmp_path):
     assert code == 0 and "model.normalize_top_k from true" in out and "router.scale from" in out
 
 
+def test_a_change_that_cannot_be_converted_is_named_before_the_training(configure, weights):
+    warning = "configure convert will refuse"
+    assert warning in configure(f"{JOB} model.attention_scale=0.5 model.sliding_window=8").out
+    assert warning not in configure(f"{JOB} model.rope_theta=5e5").out
+
+
 @pytest.mark.parametrize("length", ["seq=8192", "seq=4096 model.max_positions=8192"])
 def test_yarn_stretches_the_length_that_the_weights_know(configure, weights, length):
     known = read_huggingface("weights")[0].model.max_positions
