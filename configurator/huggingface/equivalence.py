@@ -1,15 +1,23 @@
 """Whether two models compute the same, however their fields spell it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict, fields, is_dataclass
 from typing import Any
 
 from configurator.errors import shown
+from configurator.files.checkpoint_folders import FREE_MODEL_FIELDS
 from configurator.huggingface.layer_mix import EXPERT_FIELDS
 from configurator.huggingface.rope import scaling_keys
-from configurator.huggingface.weight_files import function_of
 from configurator.huggingface.writing import are_equal
-from configurator.recipes.layers import EXPERTS, GATED_DELTA, MAMBA, WINDOW, layer_kinds, mtp_kinds
+from configurator.recipes.layers import (
+    DENSE,
+    EXPERTS,
+    GATED_DELTA,
+    MAMBA,
+    WINDOW,
+    layer_kinds,
+    mtp_kinds,
+)
 from configurator.recipes.model import Model
 from configurator.recipes.sections import RopeScaling
 from configurator.recipes.yarn import yarn_attention_factor
@@ -25,6 +33,24 @@ _MISPLACED = {
     "ffn": "experts in other layers",
     "rope": "RoPE in other layers",
 }
+
+
+def function_of(model: Model) -> dict[str, Any]:
+    """Return the fields that change what a decoder predicts for the next token."""
+    unused = {*FREE_MODEL_FIELDS, "relative_buckets", "relative_max_distance"}
+    unused |= {"mtp_layers", "mtp_shared", "mtp_pattern"}
+    if not model.experts:
+        unused |= {"normalize_top_k", "expert_ffn"}
+    elif all(kind.ffn != DENSE for kind in layer_kinds(model)):
+        unused.add("ffn")
+    if model.position != "rope":
+        unused |= {"rope_theta", "rope_theta_in_window", "rope_fraction", "rope_scaling"}
+    elif not model.rope_scaling or model.rope_scaling.kind in ("llama3", "linear"):
+        unused.add("max_positions")  # the other kinds of scaling read it
+    values = {field.name: getattr(model, field.name) for field in fields(model)}
+    values["attention_scale"] = model.attention_scale or model.head_dim**-0.5
+    values["expert_ffn"] = model.active_ffn
+    return {name: value for name, value in values.items() if name not in unused}
 
 
 def differences(model: Model, other: Model) -> list[str]:
