@@ -18,7 +18,6 @@ import re
 import shlex
 import shutil
 import socket
-import subprocess
 import sys
 import uuid
 from collections.abc import Callable, Iterator
@@ -31,7 +30,12 @@ HUGGING_FACE = "huggingface"
 INIT_VARIABLE = "PRETRAINED_CHECKPOINT"  # for a job that was planned without `init`
 CONVERTER = "configurator.train.init_conversion"
 # The values of `model_type` that Megatron-Bridge reads by itself into the layers of our jobs.
-READ_BY_BRIDGE = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text")
+READ_BY_BRIDGE = (
+    *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe"),
+    *("gemma2", "gemma3_text", "olmoe", "minimax_m2"),
+)
+# With one of these keys, such a model has tensors that Bridge has no names for.
+_BEYOND_BRIDGE = ("quantization_config", "mlp_only_layers", "attention_bias", "mlp_bias")
 _SAMPLE_BYTES = 2**20
 
 
@@ -116,13 +120,26 @@ def _format_of(found: Found) -> str:
 def _is_read_directly(found: Found, settings: dict[str, Any]) -> bool:
     if settings["engine"] != "bridge" or found.writer != HUGGING_FACE or not found.path.is_dir():
         return False
+    model = settings["model"]
     try:  # as transformers reads it; the conversion takes more, and explains what it cannot
         config = json.loads((found.path / "config.json").read_text(encoding="utf-8"))
-        is_plain = config["model_type"] in READ_BY_BRIDGE and not config.get("quantization_config")
-        is_whole = config["num_hidden_layers"] == settings["model"]["layers"]
+        is_known = config["model_type"] in READ_BY_BRIDGE
+        is_plain = (
+            not any(map(config.get, _BEYOND_BRIDGE)) and config.get("decoder_sparse_step", 1) == 1
+        )
+        # Bridge compares all other sizes itself.
+        is_whole = (config["num_hidden_layers"], config["vocab_size"]) == (
+            model["layers"],
+            model["vocab"],
+        )
     except (ValueError, LookupError, TypeError):
         return False
-    return bool(is_plain and is_whole and any(found.path.glob("*.safetensors")))
+    if is_known and model["mtp_layers"]:
+        raise UnusableError(
+            f"Megatron-Bridge cannot read {found.path} into a model with prediction layers. Set "
+            "model.mtp_layers=0."
+        )
+    return bool(is_known and is_plain and is_whole and any(found.path.glob("*.safetensors")))
 
 
 def usable_weights(init: str, settings: dict[str, Any]) -> Found:
@@ -134,9 +151,11 @@ def usable_weights(init: str, settings: dict[str, Any]) -> Found:
             "an earlier out, or a Hugging Face model that you have downloaded."
         )
     if (found := find_weights(path)) is None:
+        unseen = [x for x in _checkpoint_folders(path) if not x.is_relative_to(path)]
+        where = f", and let this one see {unseen[0]}" if unseen else ""
         raise UnusableError(
             f"init={init} holds neither a checkpoint nor a Hugging Face model's config.json. If it "
-            "is another job's folder, run that job first."
+            f"is another job's folder, run that job first{where}."
         )
     if reason := settings["inexact"].get(found.writer):
         raise UnusableError(f"{found.path} cannot be loaded: {reason}")
@@ -185,10 +204,11 @@ def _publish(folder: Path, write: Callable[[Path], None]) -> Path:
                 draft.mkdir()
                 write(draft)
                 draft.rename(folder)
-            except (OSError, UnusableError):
-                if not folder.is_dir():
-                    remove(draft.name)
+            except Exception:
+                if not folder.is_dir():  # or another host was first, and has removed this draft
                     raise
+            finally:
+                remove(draft.name)
         remove(prefix)
     return folder
 
@@ -206,30 +226,30 @@ def _fingerprint(file: Path) -> tuple[object, ...]:
     return file.name, status.st_size, int(status.st_mtime), sample
 
 
-def _converted(source: Path, cache: Path, settings: dict[str, Any]) -> Path:
-    def convert(draft: Path) -> None:
-        try:
-            importlib.import_module(CONVERTER.rpartition(".")[0])
-        except ImportError:
-            again = f"cd {shlex.quote(str(Path.cwd()))} && python3 {shlex.join(sys.argv)}"
-            raise UnusableError(
-                f"{source} has to be converted, which takes llm-configurator with its train extra, "
-                "and no GPU. Install it here. Or run this once on a machine that has it and sees "
-                f"these folders, and start the job again: {again}"
-            ) from None
-        _say(f"Converting {source}. The result is kept in {cache}.")
-        command = [sys.executable, "-m", CONVERTER, source.absolute(), draft.absolute() / RELEASE]
-        model = json.dumps(settings["model"])
-        done = subprocess.run(command, input=model, text=True, stdout=sys.stderr, check=False)
-        if done.returncode:
-            raise UnusableError(f"{source} was not converted, so the job has not started.")
-        (draft / TRACKER).write_text(RELEASE, encoding="utf-8")
+def _convert(source: Path, model: dict[str, Any], draft: Path) -> None:
+    try:
+        converter = importlib.import_module(CONVERTER)
+    except ImportError as error:
+        again = f"cd {shlex.quote(str(Path.cwd()))} && python3 {shlex.join(sys.argv)}"
+        raise UnusableError(
+            f"{source} has to be converted. That takes no GPU, but llm-configurator with its train "
+            f"extra ({error}). Install it here. Or run this once on a machine that has it and sees "
+            f"these folders, and start the job again: {again}"
+        ) from None
+    _say(f"Converting {source}. The result is kept in {draft.parent}.")
+    try:
+        converter.convert(source, model, draft / RELEASE, _say)
+    except converter.ConfiguratorError as error:
+        raise UnusableError(str(error)) from None
+    (draft / TRACKER).write_text(RELEASE, encoding="utf-8")
 
+
+def _converted(source: Path, cache: Path, model: dict[str, Any]) -> Path:
     folder = source if source.is_dir() else source.parent
     files = sorted([*folder.glob("config.json"), *folder.glob("*.safetensors")])
     chosen = source.name if source.is_file() else ""
-    name = _name_for([_fingerprint(x) for x in files], chosen, settings["model"])
-    return _publish(cache / name, convert)
+    name = _name_for([_fingerprint(x) for x in files], chosen, model)
+    return _publish(cache / name, lambda draft: _convert(source, model, draft))
 
 
 def _with_tracker(checkpoint: Path, cache: Path) -> Path:
@@ -241,7 +261,8 @@ def _with_tracker(checkpoint: Path, cache: Path) -> Path:
         (draft / TRACKER).write_text(str(int(iteration[1])) if iteration else RELEASE, "utf-8")
 
     with contextlib.suppress(UnusableError, OSError):
-        if _iteration_folder(checkpoint.parent) == checkpoint:
+        is_plain = (checkpoint.parent / TRACKER).read_bytes().strip().isalnum()  # has no BOM
+        if is_plain and _iteration_folder(checkpoint.parent) == checkpoint:
             return checkpoint.parent
     return _publish(cache / _name_for(str(checkpoint.absolute())), link)
 
@@ -255,7 +276,7 @@ def _loadable(init: str, cache: Path, settings: dict[str, Any]) -> Path:
     found = usable_weights(init, settings)
     _say(f"Starting from {found.path}.")
     if found.is_converted:
-        return _converted(found.path, cache, settings)
+        return _converted(found.path, cache, settings["model"])
     return found.path if settings["engine"] == "bridge" else _with_tracker(found.path, cache)
 
 
@@ -295,13 +316,13 @@ def main() -> None:
     given = sys.argv[1] if len(sys.argv) > 1 else None
     settings["init"] = given or settings["init"] or os.environ.get(INIT_VARIABLE, "")
     try:
-        sys.stdout.buffer.write(
-            os.fsencode(path_to_load(settings, script.parent).absolute()) + b"\n"
-        )
+        with contextlib.redirect_stdout(sys.stderr):  # launch.sh reads the path from it
+            path = path_to_load(settings, script.parent)
     except UnusableError as error:
         sys.exit(str(error))
     except OSError as error:
         sys.exit(f"The weights of init={settings['init']} cannot be prepared: {error}.")
+    sys.stdout.buffer.write(os.fsencode(path.absolute()) + b"\n")
 
 
 if __name__ == "__main__":

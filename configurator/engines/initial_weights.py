@@ -18,6 +18,10 @@ from configurator.recipes.schema import Recipe
 
 SCRIPT, SETTINGS_FILE = "convert_weights.py", "convert_weights.json"
 WEIGHTS = Under("JOB_WEIGHTS", "")  # the folder that the script finds or makes
+CONVERSION_NOTE = (
+    "The first start converts these weights, which needs llm-configurator with its train extra. "
+    f"To keep the GPUs from waiting, run the job's {SCRIPT} beforehand."
+)
 _ENGINES = ("megatron-core", "megatron-lm", "bridge")
 
 

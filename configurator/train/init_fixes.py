@@ -156,7 +156,20 @@ def _hide_padded_vocabulary(language_module: Any, wrap: Any) -> None:
         return original(self, labels, logits, *args, **kwargs)
 
 
+def _pad_vocabulary_on_one_rank(param_mapping: Any, wrap: Any) -> None:
+    """Bridge pads Hugging Face's vocabulary only while it splits it, and so not at tp=1."""
+
+    @wrap(param_mapping.ColumnParallelMapping, "hf_to_megatron")
+    def _(original: Any, self: Any, hf_weights: Any, megatron_module: Any) -> Any:
+        weight = original(self, hf_weights, megatron_module)
+        if self.tp_size > 1 or not self.megatron_param.endswith(_VOCABULARY):
+            return weight
+        rows = max(len(megatron_module.weight) - len(weight), 0)
+        return param_mapping.torch.nn.functional.pad(weight, (0, 0, 0, rows)) if rows else weight
+
+
 FIXES = {
+    "megatron.bridge.models.conversion.param_mapping": _pad_vocabulary_on_one_rank,
     "megatron.core.dist_checkpointing": _load_any_names,
     "megatron.core.models.common.language_module.language_module": _hide_padded_vocabulary,
 }

@@ -9,10 +9,11 @@ from unittest import mock
 import torch
 from megatron.bridge.training.checkpointing import load_checkpoint
 from megatron.bridge.training.state import GlobalState
+from megatron.core.dist_checkpointing import ShardedTensor
 
 from configurator.train import feature_fixes, megatron_fixes
 from tests.support.real_bridge.built_models import built_chunks
-from tests.support.real_bridge.engine_layers import TEColumnParallelGroupedLinear
+from tests.support.real_bridge.engine_layers import TEColumnParallelGroupedLinear, TELinear
 
 _IN_FP32 = {
     "params_dtype": torch.float32,
@@ -26,14 +27,32 @@ def _install_fixes():
     feature_fixes.install(megatron_fixes, importlib.import_module("init_fixes"))
 
 
-def _with_a_weight_for_each_expert(model):
-    """Transformer Engine's names. The stand-in goes on computing with the stack, which they view."""
+def _sharded_experts(layer, prefix="", sharded_offsets=(), metadata=None):
+    """As megatron-core's TEGroupedLinear stores them: stacked under one key."""
+    axis, experts = len(sharded_offsets), len(layer.weight)
+    return {
+        f"{prefix}weight{number}": ShardedTensor.from_rank_offsets(
+            f"{prefix}weight",
+            getattr(layer, f"weight{number}"),
+            *sharded_offsets,
+            (axis, number, experts),
+            prepend_axis_num=axis + 1,
+        )
+        for number in range(experts)
+    }
+
+
+def _as_in_transformer_engine(model):
+    """Give Transformer Engine's names to views of the stack that the stand-in computes with."""
     for layer in model.modules():
         if isinstance(layer, TEColumnParallelGroupedLinear):
             stack = layer._parameters.pop("weight").data
             layer.weight = stack
             for number, weight in enumerate(stack):
                 layer.register_parameter(f"weight{number}", torch.nn.Parameter(weight))
+            layer.sharded_state_dict = functools.partial(_sharded_experts, layer)
+        elif type(layer) is TELinear:
+            layer.parallel_mode = "duplicated"
 
 
 @contextlib.contextmanager
@@ -55,7 +74,7 @@ def first_loss(config, request):
     state, tokens = GlobalState(), torch.tensor([request["tokens"]])
     state._cfg = config  # the setter would install signal handlers
     with torch.no_grad(), _on_gloo(), built_chunks(config.model, 1, 0, **_IN_FP32) as (model,):
-        _with_a_weight_for_each_expert(model)
+        _as_in_transformer_engine(model)
         for weight in model.parameters():
             weight.fill_(torch.nan)
         load_checkpoint(state, [model], None, None)
