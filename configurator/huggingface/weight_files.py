@@ -1,13 +1,13 @@
 """A folder of Hugging Face weights, checked against a model without torch."""
 
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from configurator.errors import InputError, shown
-from configurator.files.checkpoint_folders import FREE_MODEL_FIELDS
 from configurator.files.reading import read_json
+from configurator.huggingface.equivalence import function_of
 from configurator.huggingface.exact_config import edited_config, new_config
 from configurator.huggingface.model_types import text_model_in
 from configurator.huggingface.reading import read_huggingface
@@ -20,7 +20,6 @@ from configurator.huggingface.weight_map import (
 )
 from configurator.huggingface.weight_names import Naming, naming_of, short_name
 from configurator.recipes.init_changes import Changes, change_warnings, forbidden_changes
-from configurator.recipes.layers import DENSE, layer_kinds
 from configurator.recipes.schema import Model
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
@@ -162,21 +161,3 @@ def _refuse(changes: Changes, config: Path) -> None:
             f"model.{field}={shown(own)} differs from {shown(stored)} in {config}. "
             f"Plan with model={config.parent} to start from these weights."
         )
-
-
-def function_of(model: Model) -> dict[str, Any]:
-    """Return the fields that change what a decoder predicts for the next token."""
-    unused = {*FREE_MODEL_FIELDS, "relative_buckets", "relative_max_distance"}
-    unused |= {"mtp_layers", "mtp_shared", "mtp_pattern"}
-    if not model.experts:
-        unused |= {"normalize_top_k", "expert_ffn"}
-    elif all(kind.ffn != DENSE for kind in layer_kinds(model)):
-        unused.add("ffn")
-    if model.position != "rope":
-        unused |= {"rope_theta", "rope_theta_in_window", "rope_fraction", "rope_scaling"}
-    elif not model.rope_scaling or model.rope_scaling.kind in ("llama3", "linear"):
-        unused.add("max_positions")  # the other kinds of scaling read it
-    values = {field.name: getattr(model, field.name) for field in fields(model)}
-    values["attention_scale"] = model.attention_scale or model.head_dim**-0.5
-    values["expert_ffn"] = model.active_ffn
-    return {name: value for name, value in values.items() if name not in unused}
