@@ -6,13 +6,13 @@ The files go into a folder beside the settings. Every node may run it at once.
 """
 
 import contextlib
-import fcntl
 import itertools
 import json
 import logging
 import math
 import os
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -30,6 +30,7 @@ from .tokenizer import load_tokenizer
 log = logging.getLogger("configurator")
 
 FOLDER, TRAINING_FILE, VALIDATION_FILE = "packed-chats", "training.parquet", "validation.parquet"
+TOKENIZER_FOLDER = "tokenizer"
 _FORMAT = 1  # raise it when the same settings would give other rows
 _KEY = b"made_from"  # in a file's metadata
 _FEWEST_BLENDED_ROWS = 1000  # shares are rounded to whole rows
@@ -113,6 +114,25 @@ def _write(path: Path, rows: Iterator[dict[str, Any]], seq: int, key: bytes) -> 
         draft.unlink(missing_ok=True)
 
 
+def _stand_in_tokenizer() -> Any:
+    """Return a tokenizer for synthetic packs: NullTokenizer lacks the `eos_id` Bridge needs."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"<eos>": 0, "<unk>": 1}, "<unk>"))
+    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>")
+
+
+def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Leave a copy for Bridge, whose runner starts in another folder than the job does."""
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as draft:
+        for file in map(Path, tokenizer.save_pretrained(draft)):
+            own = folder / file.relative_to(draft)
+            if file.is_file() and not (own.is_file() and own.read_bytes() == file.read_bytes()):
+                own.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(own)
+
+
 def _blends(settings: Settings, packing: Packing, indexes: list[Path]) -> tuple[Blend, Blend]:
     """Return the packs for training and for validation, and report on each source."""
     if not settings.sources:
@@ -141,12 +161,12 @@ def prepare(settings: Settings, job_folder: Path) -> None:
         return Path(os.path.expanduser(path))  # noqa: PTH111  (Path's raises on an unknown ~name)
 
     cache = expanded(settings.cache) if settings.cache else job_folder / "data-cache"
-    indexes: list[Path] = []
-    eos = settings.vocab - 1  # of the NullTokenizer
     if settings.sources:
         tokenizer = load_tokenizer(settings.tokenizer or "", settings.vocab)
-        eos = tokenizer.eos_token_id
-        indexes = [index_chats(expanded(name), tokenizer, cache) for name, _ in settings.sources]
+    else:
+        tokenizer = _stand_in_tokenizer()
+    indexes = [index_chats(expanded(name), tokenizer, cache) for name, _ in settings.sources]
+    eos = tokenizer.eos_token_id
     packing = Packing(
         settings.seq,
         settings.seed,
@@ -157,6 +177,7 @@ def prepare(settings: Settings, job_folder: Path) -> None:
         spare=int(settings.alignment > 1),
     )
     train, validation = _blends(settings, packing, indexes)
+    _save_tokenizer(tokenizer, job_folder / FOLDER / TOKENIZER_FOLDER)
     files = {TRAINING_FILE: train}
     if settings.validation_share:
         files[VALIDATION_FILE] = validation
@@ -172,6 +193,8 @@ def prepare(settings: Settings, job_folder: Path) -> None:
 
 
 def main() -> None:
+    import fcntl  # only where jobs run; planning reads this module on any system
+
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
     path = Path(sys.argv[1])

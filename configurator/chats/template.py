@@ -37,7 +37,7 @@ class Rendered(NamedTuple):
     answers: list[Span]
 
 
-def _mark(side: str, index: int) -> str:
+def _mark(side: str, index: int | str) -> str:
     return f"zQ7m{side}{index}m7Qz"
 
 
@@ -52,7 +52,7 @@ def _between(text: str, first: Message, second: Message | None = None) -> str:
 
 
 def _shared_start(one: str, other: str) -> str:
-    return one[: _after_shared_pieces(other, 0, one)]
+    return one[: _after_shared(other, 0, one)]
 
 
 def _not_found(why: str) -> Unusable:
@@ -90,32 +90,33 @@ class ChatTemplate:
         text = self._text(messages, **options)
         runs = _assistant_runs(messages)
         marked, insets = _marked(messages, runs)
-        pieces = _MARK.split(self._text(marked, **options))
-        if "".join(pieces[::3]) != text:
-            raise _not_found("the template changes or drops a message next to one")
-        ends = itertools.accumulate(map(len, pieces[::3]))
-        marks = map(_mark, pieces[1::3], pieces[2::3])
-        places = {mark: end + insets.get(mark, 0) for mark, end in zip(marks, ends, strict=False)}
+        places = _places(text, self._text(marked, **options), insets)
         if missing := insets.keys() - places.keys():
             role = messages[min(int(_MARK.sub(r"\2", mark)) for mark in missing)]["role"]
             raise Unusable(REFUSED, f"the template leaves out its {role} message")
+        prompts = {"user": self._prompt_after_user(conversation.template_options)}
 
-        prompts, answers = {"user": self._prompt_after_user(conversation.template_options)}, []
+        def start_of_answer(index: int) -> int:
+            start, before = places[_mark("e", index - 1)], messages[index - 1]
+            role, prompt = before["role"], prompts.get(before["role"])
+            if before["content"][-1:].isspace():  # which the template may or may not trim
+                prompt = self._prompt(marked[:index], insets, options)
+            elif prompt is None or (role != "user" and not text.startswith(prompt, start)):
+                prompt = prompts[role] = self._prompt(marked[:index], insets, options)
+            if text.startswith(prompt, start):
+                return start + len(prompt)
+            # The prompt may open a thought that earlier turns lack.
+            return max(_after_shared(text, start, x) for x in (prompt, self._before_answer))
+
+        answers = []
         for run in runs:
             if conversation.answers.isdisjoint(run):
                 continue
             stop = places.get(_mark("s", run.stop), len(text))
             if run.start:
-                start, role = places[_mark("e", run.start - 1)], messages[run.start - 1]["role"]
-                content = messages[run.start - 1]["content"]
-                is_plain = not content[-1:].isspace()  # else the template may or may not trim it
-                prompt = prompts.get(role) if is_plain else None
-                if prompt is None or (role != "user" and not text.startswith(prompt, start)):
-                    prompt = self._prompt(marked[: run.start], insets, options)
-                    prompts.update({role: prompt} if is_plain else {})
-                start = _after_shared_pieces(text, start, prompt)
-            elif self._header and (start := text.find(self._header, 0, stop)) >= 0:
-                start += len(self._header)
+                start = start_of_answer(run.start)
+            elif self._header and self._header in text[:stop]:
+                start = text.index(self._header) + len(self._header)
             else:
                 raise _not_found("the assistant speaks first")
             for index, span in zip(run, self._turns(text, start, stop, len(run)), strict=True):
@@ -207,12 +208,14 @@ class ChatTemplate:
         end = max(ends, default=start + len(text[start:stop].removesuffix(self._after_answer)))
         if count == 1:
             return [(start, end)]
-        joints = text.count(self._header, start, end) if self._header else 0
-        if joints != count - 1:
+        turns = text[start:end].split(self._header) if self._header else []
+        if len(turns) != count:
             raise _not_found("it has assistant messages in a row")
-        joint = text.index(self._header, start, end)
-        rest = self._turns(text, joint + len(self._header), stop, count - 1)
-        return [*self._turns(text, start, joint, 1), *rest]
+        spans = []
+        for turn in turns:
+            spans += self._turns(text, start, start + len(turn), 1)
+            start += len(turn) + len(self._header)
+        return spans
 
 
 def _assistant_runs(messages: list[Message]) -> list[range]:
@@ -246,10 +249,18 @@ def _inserted(message: Message, at: int, mark: str) -> Message:
     return {**message, "content": message["content"][:at] + mark + message["content"][at:]}
 
 
-def _after_shared_pieces(text: str, start: int, prompt: str) -> int:
-    """Return where `text` parts from the prompt, which may open a thought that history lacks."""
-    if text.startswith(prompt, start):
-        return start + len(prompt)
+def _places(text: str, marked_text: str, insets: dict[str, int]) -> dict[str, int]:
+    """Return where in `text` each marked message starts or ends."""
+    pieces = _MARK.split(marked_text)
+    if "".join(pieces[::3]) != text:
+        raise _not_found("the template changes or drops a message next to one")
+    ends = itertools.accumulate(map(len, pieces[::3]))
+    marks = map(_mark, pieces[1::3], pieces[2::3])
+    return {mark: end + insets.get(mark, 0) for mark, end in zip(marks, ends, strict=False)}
+
+
+def _after_shared(text: str, start: int, prompt: str) -> int:
+    """Return where `text`, from `start` on, parts from the prompt; never inside a tag or a word."""
     for piece in _PIECE.findall(prompt):
         if not text.startswith(piece, start):
             break

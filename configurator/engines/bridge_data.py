@@ -7,7 +7,8 @@ import json
 from dataclasses import replace
 from importlib import resources
 
-from configurator.engines.bridge_overrides import Settings
+from configurator.chats import for_bridge
+from configurator.engines.bridge_overrides import NULL, Settings
 from configurator.engines.command import JOB_FOLDER, Command, Under
 from configurator.engines.shipped_fixes import FIXES_FOLDER
 from configurator.recipes.schema import Recipe
@@ -25,22 +26,27 @@ def _alignment(recipe: Recipe) -> int:
     return 2 * recipe.layout.cp if recipe.layout.cp > 1 else 1
 
 
+def _prepared(name: str) -> Under:
+    return Under(JOB_FOLDER, f"{for_bridge.FOLDER}/{name}")
+
+
 def dataset_settings(recipe: Recipe) -> Settings:
     """Return the keys that go after all others; none for a job on text."""
     training = recipe.training
     if not training.is_on_chats:
         return {}
-    from configurator.chats.for_bridge import FOLDER, TRAINING_FILE, VALIDATION_FILE
-
     validates = training.validation.share > 0
-    files = {"packed_train_data_path": Under(JOB_FOLDER, f"{FOLDER}/{TRAINING_FILE}")}
+    files = {"packed_train_data_path": _prepared(for_bridge.TRAINING_FILE)}
     if validates:
-        files["packed_val_data_path"] = Under(JOB_FOLDER, f"{FOLDER}/{VALIDATION_FILE}")
+        files["packed_val_data_path"] = _prepared(for_bridge.VALIDATION_FILE)
     sizes = {"packed_sequence_size": training.seq, "pad_seq_to_mult": _alignment(recipe)}
     return {
         **{f"dataset.{key}": None for key in _DROPPED},
+        "tokenizer.tokenizer_type": "HuggingFaceTokenizer",
+        "tokenizer.tokenizer_model": _prepared(for_bridge.TOKENIZER_FOLDER),
+        "tokenizer.vocab_size": NULL,
         "dataset.seed": training.seed,
-        "dataset.dataset_root": Under(JOB_FOLDER, FOLDER),
+        "dataset.dataset_root": Under(JOB_FOLDER, for_bridge.FOLDER),
         "dataset.enable_offline_packing": True,
         "dataset.offline_packing_specs": sizes | files,
         "dataset.dataset_kwargs": {"pad_to_max_length": True},
@@ -57,8 +63,6 @@ def with_packed_chats(command: Command, recipe: Recipe) -> Command:
     training = recipe.training
     if not training.is_on_chats:
         return command
-    from configurator.chats import for_bridge
-
     settings = for_bridge.Settings(
         sources=[(source.path, source.weight) for source in training.data],
         tokenizer=training.tokenizer,

@@ -106,6 +106,12 @@ def test_tokens_and_masks_equal_those_of_transformers(tmp_path, monkeypatch):
             [" b" + END, " d" + END],
         ),
         ("plain", chat("a", "b\n\nUser: c", "d", "e"), [" b\n\nUser: c\n\n", " e\n\n"]),
+        ("two ends", chat("a", "b", "c", "d"), [f"b<|endoftext|>{END}", f"d<|endoftext|>{END}"]),
+        (
+            "open",
+            chat("a", call("{}"), RESULT, "b", "c", "d"),
+            ["weather{}<gh_stars>", "b<repo_name>", "d"],
+        ),
         ("marked", chat("a", "b", "c", "d"), ["b" + END, "d" + END]),
     ],
 )
@@ -119,10 +125,17 @@ def test_only_the_answers_count(tmp_path, template, record, answers):
     assert tokens == theirs["input_ids"]
 
 
-def test_tool_calls_of_openais_api_read_like_the_hubs(tmp_path):
-    calls = ({**call({"city": "Oslo"}), "content": ""}, call('{"city":"Oslo"}'))
-    one, other = conversations_in(indexed(tmp_path, [chat("a", x) for x in calls], "thinking"))
-    assert one == other and answers_in(*one) == [f"<think></think>{CALLED}{END}"]
+@pytest.mark.parametrize(
+    ("template", "text", "answer"),
+    [
+        ("thinking", '{"city":"Oslo"}', f"<think></think>{CALLED}{END}"),
+        ("open", '{"city": "Oslo"}', 'weather{"city": "Oslo"}'),
+    ],
+)
+def test_tool_calls_of_openais_api_read_like_the_hubs(tmp_path, template, text, answer):
+    calls = ({**call({"city": "Oslo"}), "content": ""}, call(text))
+    one, other = conversations_in(indexed(tmp_path, [chat("a", x) for x in calls], template))
+    assert one == other and answers_in(*one) == [answer]
 
 
 @pytest.mark.parametrize(
@@ -151,6 +164,15 @@ def test_what_a_template_would_spoil_is_left_out_by_line(tmp_path, template, rec
 def test_a_tokenizer_without_a_template_is_refused(tmp_path, template, message):
     with pytest.raises(ChatError, match=f"{message}.*chat_template.jinja"):
         indexed(tmp_path, [chat("a", "b")], template)
+
+
+def test_a_tokenizer_that_spells_out_quoted_tokens_is_not_contradicted(tmp_path):
+    tokenizer = tokenizer_with()
+    tokenizer.sanitize_control_tokens = True
+    file = write_lines(tmp_path / "chats.jsonl", [chat("a", "b"), chat(f"a{END}", "b")])
+    folder = index_chats(file, tokenizer, tmp_path)
+    assert [left_out.line for left_out in left_out_of(folder)] == [2]
+    assert conversations_in(folder) == [expected_tokens(chat("a", "b"))]
 
 
 def test_the_cache_follows_the_content_and_the_template(tmp_path):

@@ -48,6 +48,18 @@ TEMPLATES = {
         "{% for m in messages %}{{ m.role | title }}: {{ m.content }}{{ '\n\n' }}{% endfor %}"
         "{% if add_generation_prompt %}Assistant: {% endif %}"
     ),
+    "two ends": (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+        "<|endoftext|><|im_end|>\n{% endfor %}" + _PROMPT
+    ),
+    # A turn ends where the next begins, and the arguments of calls must be text.
+    "open": (
+        "{% for m in messages %}"
+        "{{ {'user': '<repo_name>', 'assistant': '<filename>', 'tool': '<gh_stars>'}[m.role] }}"
+        "{{ m.content or '' }}{% for c in m.tool_calls or [] %}"
+        "{{ c.function.name + c.function.arguments }}{% endfor %}{% endfor %}"
+        "{% if add_generation_prompt %}<filename>{% endif %}"
+    ),
     # The same text as the model's own, with the answers marked for transformers.
     "marked": (
         "{% for m in messages %}{% if loop.first and m.role != 'system' %}<|im_start|>system\n"

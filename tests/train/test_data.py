@@ -204,10 +204,8 @@ def _rank(folder, rank):
     dist.destroy_process_group()
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("data")
-    (folder / "cases").write_bytes(pickle.dumps(cases_in(folder)))
+def built_by_two_ranks(folder, cases):
+    (folder / "cases").write_bytes(pickle.dumps(cases))
     env = {**os.environ, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     started = [
         subprocess.Popen(
@@ -222,6 +220,12 @@ def ranks(tmp_path_factory):
             process.kill()
     assert not list((folder / "cache").glob(".*")), "a draft was left behind"
     return [pickle.loads((folder / f"rank{n}").read_bytes()) for n in "01"]
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    return built_by_two_ranks(folder, cases_in(folder))
 
 
 @pytest.fixture
