@@ -7,12 +7,10 @@ from pathlib import Path
 import torch
 
 from configurator.errors import InputError, shown
-from configurator.huggingface.checkpoint_keys import map_key
+from configurator.train.checkpoint_keys import map_key, stacked_axes
 from configurator.train.stored_tensors import Box, StoredTensors
 
 _NO_WEIGHT = re.compile(r"(^|\.)optimizer\.|_extra_state")
-# Like layers are stacked along a leading axis under a key without their number, and so are experts.
-_STACKED = (re.compile(r"^decoder\.layers\.\D"), re.compile(r"\.experts\.experts\."))
 
 
 class CheckpointWeights:
@@ -28,7 +26,7 @@ class CheckpointWeights:
             map_key(key, index): (key, index)
             for key, tensor in self._stored.tensors.items()
             if not _NO_WEIGHT.search(key)
-            for index in itertools.product(*map(range, tensor.size[: _stacked_axes(key)]))
+            for index in itertools.product(*map(range, tensor.size[: stacked_axes(key)]))
         }
         self._require_files()
 
@@ -66,7 +64,3 @@ class CheckpointWeights:
             f"{self.folder} cannot be read; it may be damaged ({shown(cause, 200)}). Copy it "
             "again, or name an earlier checkpoint."
         )
-
-
-def _stacked_axes(key: str) -> int:
-    return sum(bool(pattern.search(key)) for pattern in _STACKED)

@@ -14,6 +14,7 @@ from configurator.errors import InputError, named_in, shown
 from configurator.files.checkpoint_folders import Checkpoint
 from configurator.files.whole_folders import whole_folder
 from configurator.huggingface.export import Export, plan_export
+from configurator.huggingface.weight_files import check_weights
 from configurator.huggingface.weight_headers import Stored, stored_tensors
 from configurator.huggingface.weight_map import WORDS_KEY, Part
 from configurator.huggingface.weight_names import short_name
@@ -41,12 +42,14 @@ class Conversion:
         self,
         checkpoint: Checkpoint,
         init: Path | None = None,  # where the folder that the run began from is now
-        tokenizer: str | None = None,
+        tokenizer: str | None = None,  # None: the run's; empty: none
         precision: str | None = None,
     ) -> None:
         self._precision = PRECISIONS[precision] if precision else None
         self._origin = read_origin(init) if init else origin_of(checkpoint)
         self._originals = _tensors_at_hand(self._origin)
+        if init and self._originals:
+            check_weights(init, checkpoint.recipe.model)
         self.warnings: list[str] = []
         with named_in(checkpoint.folder):
             self._export = self._planned(checkpoint)
@@ -55,14 +58,14 @@ class Conversion:
         self._tokenizer = tokenizer_for(checkpoint, self._origin, tokenizer, init)
         if self._origin is None and (lost := lost_init(checkpoint)):
             self.warnings.append(
-                f"The run began from {shown(lost, 200)}, which is no longer there, so config.json "
-                "is made from the recipe alone. If that was a Hugging Face folder, add init= with "
-                "its place now, to keep its model type and generation config."
+                f"The run began from {shown(lost, 200)}, which leads to no Hugging Face folder "
+                "now, so config.json is made from the recipe alone. If there was one, add init= "
+                "with its place, to keep its model type and generation config."
             )
         launch = checkpoint.recipe.launch
         if launch.engine == "megatron-lm" and launch.extra_args:
             self.warnings.append("config.json follows the recipe, but not the job's extra_args.")
-        if self._tokenizer is None:
+        if self._tokenizer is None and tokenizer is None:
             self.warnings.append(
                 "The run names no tokenizer, so the folder has none. Add tokenizer= with the one "
                 "that made its data."
@@ -177,8 +180,10 @@ class Conversion:
 
 def _tensors_at_hand(origin: Origin | None) -> dict[str, Stored]:
     """Return the origin's tensors by name, if its folder still has them all."""
+    if origin is None or not origin.tensors:
+        return {}
     with contextlib.suppress(InputError, OSError):
-        if origin and {*stored_tensors(origin.tensors[0].file, origin.folder)} == {*origin.tensors}:
+        if {*stored_tensors(origin.tensors[0].file, origin.folder)} == {*origin.tensors}:
             return {tensor.name: tensor for tensor in origin.tensors}
     return {}
 

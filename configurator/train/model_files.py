@@ -22,7 +22,10 @@ from configurator.train.model_origin import (
     write_files,
 )
 
-_NAME_ONE = "Add tokenizer= with its folder, or with a Hugging Face repository that can be reached."
+_NAME_ONE = (
+    "Add tokenizer= with its folder or a Hugging Face repository that can be reached, or "
+    "tokenizer=null to write none."
+)
 
 
 class Tokenizer(NamedTuple):
@@ -33,12 +36,12 @@ class Tokenizer(NamedTuple):
 def tokenizer_for(
     checkpoint: Checkpoint, origin: Origin | None, given: str | None, init: Path | None
 ) -> Tokenizer | None:
-    """Return the tokenizer that was given, or else the run's. Its files are copied as they are."""
-    found = given or tokenizer_of(checkpoint)
+    """Return the tokenizer that was given, or else the run's. An empty name asks for none."""
+    found = tokenizer_of(checkpoint) if given is None else given
     has_moved = found is None or found == lost_init(checkpoint)  # with the folder that held it
-    if init and has_moved and not given:
+    if init and has_moved and given is None:
         found = tokenizer_of(init)
-    if found is None:
+    if not found:
         return None
     files = found if isinstance(found, dict) else local_tokenizer(found)
     if files and origin and digest_of(files) == origin.tokenizer_digest:
@@ -86,7 +89,7 @@ def model_files(
     }
     if origin and origin.generation is not None:
         generation = origin.generation
-    generation = generation | token_ids
+    generation = _with_ids(generation, token_ids)
     return {
         **(
             origin.other_files
@@ -99,10 +102,16 @@ def model_files(
     }
 
 
+def _with_ids(config: Mapping[str, Any], ids: dict[str, int]) -> dict[str, Any]:
+    """Return the config with these token ids. A list of end tokens that has the id stays whole."""
+    listed = {key for key in ids if isinstance(config.get(key), list) and ids[key] in config[key]}
+    return {**config, **{key: number for key, number in ids.items() if key not in listed}}
+
+
 def _with_values(config: Mapping[str, Any], dtype: str, ids: dict[str, int]) -> dict[str, Any]:
     # transformers 5 renamed torch_dtype, and the servers that load such folders read either.
     keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype", "torch_dtype"]
-    changed = {**config, **dict.fromkeys(keys, dtype), **ids}
+    changed = _with_ids(config, ids) | dict.fromkeys(keys, dtype)
     if isinstance(text := config.get("text_config"), dict):
         changed["text_config"] = _with_values(text, dtype, ids)
     return changed

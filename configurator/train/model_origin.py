@@ -69,7 +69,10 @@ def read_origin(path: Path) -> Origin:
     """Read a Hugging Face folder, named by itself or by a file of weights in it."""
     folder = _folder_of(path)
     digest = digest_of(files_in(folder, *TOKENIZER_FILES))
-    return _origin(folder, folder.absolute(), stored_tensors(path, folder), digest)
+    tensors = []
+    with contextlib.suppress(InputError):  # they may have been deleted to make room
+        tensors = stored_tensors(path.absolute(), folder.absolute())
+    return _origin(folder, folder.absolute(), tensors, digest)
 
 
 def _folder_of(path: Path) -> Path:
@@ -86,13 +89,18 @@ def _origin(files: Path, folder: Path, tensors: list[Stored], tokenizer_digest: 
 
 
 def _kept_origin(kept: Path) -> Origin:
-    contents = json.loads((kept / _CONTENTS_FILE).read_bytes())
-    folder = Path(contents["folder"])
-    tensors = [
-        Stored(folder / file, name, tuple(shape), dtype)
-        for name, (file, shape, dtype) in contents["tensors"].items()
-    ]
-    return _origin(kept, folder, tensors, contents["tokenizer_digest"])
+    try:
+        contents = json.loads((kept / _CONTENTS_FILE).read_bytes())
+        folder, digest = Path(contents["folder"]), contents["tokenizer_digest"]
+        tensors = [
+            Stored(folder / file, name, tuple(shape), dtype)
+            for name, (file, shape, dtype) in contents["tensors"].items()
+        ]
+    except (ValueError, LookupError, TypeError):
+        raise InputError(
+            f"{kept / _CONTENTS_FILE} is damaged. Add init= with the run's Hugging Face folder."
+        ) from None
+    return _origin(kept, folder, tensors, digest)
 
 
 def _origin_files(origin: Origin) -> Files:
@@ -182,7 +190,7 @@ def kept_files(recipe: Recipe, start: Checkpoint | Path | None) -> Files:
     Training needs none of them, so what cannot be read is left out.
     """
     parts, name = {}, recipe.training.tokenizer
-    with contextlib.suppress(InputError, OSError, ValueError):
+    with contextlib.suppress(InputError, OSError):
         if origin := origin_of(start):
             parts[_ORIGIN_FOLDER] = _origin_files(origin)
     with contextlib.suppress(InputError, OSError):

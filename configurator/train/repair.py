@@ -15,12 +15,13 @@ import torch
 
 from configurator.errors import ConfiguratorError, InputError
 from configurator.train import shifted_state
-from configurator.train.checkpoint_kinds import INDEX_FILE, latest_iteration
 from configurator.train.shifted_state import RepairedTensors, weight_of
 from configurator.train.stored_tensors import StoredTensors
 
+INDEX_FILE = ".metadata"
 OLD_INDEX_FILE = ".metadata.shifted"
 REPAIRED_FILE = "repaired.distcp"
+LATEST_FILE = "latest_checkpointed_iteration.txt"
 
 
 def repair(folder: Path) -> str:
@@ -75,7 +76,8 @@ def _rewrite(tensors: RepairedTensors) -> None:
 
 def _checkpoint_in(path: Path) -> Path:
     """Return `path`, or the checkpoint in it that Megatron would resume."""
-    path = latest_iteration(path) or path
+    if (path / LATEST_FILE).is_file():
+        path /= f"iter_{(path / LATEST_FILE).read_text(encoding='utf-8').strip():0>7}"
     if not (path / INDEX_FILE).is_file():
         raise InputError(
             f"{path} holds no distributed checkpoint. Name a job's checkpoint folder, or an "

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -10,13 +11,13 @@ from pathlib import Path
 
 from configurator.cli.arguments import Arguments, only_these_keys
 from configurator.cli.compose import typed_values
+from configurator.cli.verbs.convert_source import checkpoint_to_convert
 from configurator.errors import ConfiguratorError, InputError, shown
 from configurator.files.checkpoint_folders import Checkpoint
 from configurator.files.manifest import RECIPE_NAME
 from configurator.files.reading import path_exists, user_path
 from configurator.files.whole_folders import recover
 from configurator.files.writing import require_writable_folder
-from configurator.train.checkpoint_kinds import checkpoint_to_convert
 from configurator.train.model_origin import MODEL_FILES
 
 _KEYS = (
@@ -24,6 +25,7 @@ _KEYS = (
     *("training.tokenizer", "training.precision", "training.init"),
 )
 _PRECISIONS = ("bf16", "fp16", "fp32")
+_STEP = re.compile(r"step-\d+|iter_\d+")
 _MODULES = ("torch", "safetensors", "transformers")
 
 
@@ -34,7 +36,8 @@ def run(arguments: Arguments) -> int:
     if not (config.get("checkpoint") and config.get("out")):
         raise InputError("Name both folders, as in: configure convert checkpoint=run out=model")
     given = config.get("training", {})
-    init, tokenizer, precision = (given.get(x) for x in ("init", "tokenizer", "precision"))
+    init, precision = given.get("init"), given.get("precision")
+    tokenizer = (given["tokenizer"] or "") if "tokenizer" in given else None
     if precision not in (None, *_PRECISIONS):
         raise InputError(f"precision={shown(precision)} cannot be written. Use bf16, fp16 or fp32.")
     if init and not path_exists(init):
@@ -43,6 +46,12 @@ def run(arguments: Arguments) -> int:
             "that the run began from."
         )
     checkpoint = checkpoint_to_convert(config["checkpoint"], user_path(file) if file else None)
+    if (architecture := checkpoint.recipe.model.architecture) != "decoder":
+        raise InputError(
+            f"{checkpoint.folder} holds an {architecture.replace('_', '-')}, and only decoders are "
+            "converted: Megatron's BERT and T5 have other layers than transformers'. "
+            "engine=deepspeed and engine=lightning train transformers' own."
+        )
     out = user_path(config["out"])
     _require_place(out, checkpoint, overwrite=config["overwrite"])
     if missing := [name for name in _MODULES if importlib.util.find_spec(name) is None]:
@@ -52,7 +61,10 @@ def run(arguments: Arguments) -> int:
         )
     from configurator.train.conversion import Conversion
 
-    conversion = Conversion(checkpoint, user_path(init) if init else None, tokenizer, precision)
+    try:
+        conversion = Conversion(checkpoint, user_path(init) if init else None, tokenizer, precision)
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
     print(f"Converting {checkpoint.folder}, a {conversion.model_type} model.", flush=True)
     for warning in conversion.warnings:
         print(f"Warning: {warning}", flush=True)
@@ -80,6 +92,8 @@ def _require_place(out: Path, checkpoint: Checkpoint, *, overwrite: bool) -> Non
             f"{name} is a mount point or holds the working folder, so it cannot be replaced "
             f"whole. Name a folder in it, such as out={out / 'model'}."
         )
+    if folder.parent == checkpoint.folder.resolve().parent and _STEP.fullmatch(folder.name):
+        raise InputError(f"{name} would be taken for a checkpoint of the run. Choose another out.")
     require_writable_folder(folder.parent)
     recover(folder, MODEL_FILES)
     if not path_exists(str(folder)):
