@@ -106,7 +106,12 @@ def command(recipe: Recipe) -> Command:
 
 def refusals(recipe: Recipe) -> list[str]:
     reasons = [*precision_refusals(recipe), *stock_packing_refusals(recipe), *lora_refusals(recipe)]
-    if recipe.cluster.gpu.is_cpu:
+    if recipe.cluster.gpu.is_cpu and recipe.training.mode == "lora":
+        reasons.append(
+            "mode=lora needs GPUs, as Megatron-Bridge does. With gpu=cpu, mode=sft trains all the "
+            "weights"
+        )
+    elif recipe.cluster.gpu.is_cpu:
         reasons.append(
             "gpu=cpu needs engine=megatron-core or megatron-lm: Megatron-Bridge runs only on GPUs"
         )
@@ -133,9 +138,11 @@ def _left_to_core(recipe: Recipe) -> Recipe:
 def _obstacles(recipe: Recipe) -> list[str]:
     model, training = recipe.model, recipe.training
     if model.architecture != "decoder":
+        other_mode = "mode=finetune, with " if training.is_on_chats else ""
         return [
             "Megatron-Bridge has recipes for decoder-only models, but none for an "
-            f"{model.architecture.replace('_', '-')}; use engine=megatron-core or megatron-lm"
+            f"{model.architecture.replace('_', '-')}; use {other_mode}engine=megatron-core or "
+            "megatron-lm"
         ]
     rest = _left_to_core(recipe)
     obstacles = [*core_obstacles(rest.model), *stock_obstacles(rest), *base_obstacles(recipe)]

@@ -58,6 +58,9 @@ def _gemma2_needs(recipe: Recipe) -> Conditions:
         "model.attention_dropout=0": not model.score_dropout,
         "a model.head_dim of 16, 32, 64, 128 or 256": model.head_dim in (16, 32, 64, 128, 256),
         "fused attention, in 16 bits on Ampere or later": kernels_of(recipe).attention != "unfused",
+        "mode=pretrain or finetune, since that attention takes no packed conversations": (
+            not recipe.training.is_on_chats
+        ),
     }
 
 

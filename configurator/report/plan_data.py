@@ -9,6 +9,7 @@ from configurator.blocks.lora_targets import targets_of
 from configurator.engines import command_of, engine_for
 from configurator.engines.command import JOB_FOLDER, Support, Under, support_notes
 from configurator.engines.environment import environment
+from configurator.engines.initial_weights import WEIGHTS
 from configurator.engines.megatron_saving import save_host_gib_of
 from configurator.fields import stored_fields
 from configurator.layouts.columns import AXES
@@ -187,11 +188,10 @@ def _command_data(written: WrittenPlan, recipe: Recipe) -> dict[str, Any]:
         return {"megatron_args": None, "env": dict(env)}
     command = command_of(recipe)
 
-    def path(word: Under) -> str:  # other folders are known only as the job starts
-        folder = written.folder if word.variable == JOB_FOLDER else Path(f"${{{word.variable}}}")
-        return str(folder / word.name)
-
-    words = [path(x) if isinstance(x, Under) else x for x in command.arguments]
+    folders = {JOB_FOLDER: written.folder, WEIGHTS.variable: Path(recipe.training.init or "")}
+    words = [
+        str(folders[x.variable] / x.name) if isinstance(x, Under) else x for x in command.arguments
+    ]
     return {"megatron_args": words, "env": dict(command.env)}
 
 

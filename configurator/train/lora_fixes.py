@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def _ask_for_gradient_of_embeddings(module: Any, wrap: Callable[..., Any]) -> None:
+def _ask_for_gradient_of_embeddings(module: Any, wrap: Any) -> None:
     """Make the frozen embeddings' output need a gradient, as it does when they are trained.
 
     Megatron recomputes a part of a layer only if one of its inputs needs one. Otherwise the
@@ -12,10 +12,11 @@ def _ask_for_gradient_of_embeddings(module: Any, wrap: Callable[..., Any]) -> No
     recompute=full, and before 0.8.0 not in hybrids.
     """
 
-    @wrap(module.LanguageModelEmbedding, "forward")
     def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = original(*args, **kwargs)
         return output if output.requires_grad else output.requires_grad_()
+
+    wrap(module.LanguageModelEmbedding, "forward")(forward)
 
 
 FIXES = {

@@ -87,6 +87,15 @@ def test_what_bridge_cannot_adapt_is_refused_with_a_way_out(configure, tmp_path,
     assert not (tmp_path / "job").exists()
 
 
+def test_a_cpu_is_pointed_to_sft(configure):
+    assert "mode=sft" in configure("model=llama_tiny mode=lora gpu=cpu").err
+
+
+def test_soft_caps_are_plan_only_since_their_attention_takes_no_packs(configure, tmp_path):
+    assert "no packed conversations" in configure("model=gemma2_2b mode=lora gpus=1 out=job").out
+    assert not (tmp_path / "job/launch.sh").exists()
+
+
 SPLIT = {"tp": 2, "sequence_parallel": True, "ep": 2, "etp": 1}
 
 
