@@ -8,7 +8,6 @@ from configurator.cost.estimate import Estimate, estimate
 from configurator.cost.job import Job, job_of
 from configurator.engines import rules_for
 from configurator.errors import InputError
-from configurator.files.reading import path_exists
 from configurator.layouts.rules import broken_rules
 from configurator.recipes.schema import Cluster, Recipe
 
@@ -143,12 +142,6 @@ def data_refusals(recipe: Recipe) -> list[str]:
     except InputError as error:
         return [str(error).removesuffix(".")]
     return []
-
-
-def tokenizer_of_init(init: str) -> str | None:
-    """Return `init` as the tokenizer's folder, unless it is here and plainly is no such folder."""
-    has_tokenizer = path_exists(f"{init}/tokenizer_config.json")
-    return init if has_tokenizer or not path_exists(init) else None
 
 
 def reasons_against(recipe: Recipe) -> list[str]:

@@ -11,8 +11,9 @@ from configurator.engines import (
     on_oldest_release,
     without_foreign_speed_ups,
 )
-from configurator.errors import InputError
+from configurator.errors import InputError, shown
 from configurator.fields import FieldError, patched
+from configurator.files.reading import path_exists
 from configurator.launchers import require_expressible
 from configurator.layouts.columns import encoded
 from configurator.layouts.pins import Pins
@@ -23,7 +24,6 @@ from configurator.planning.as_launched import (
     data_refusals,
     init_refusals,
     start_warnings,
-    tokenizer_of_init,
 )
 from configurator.planning.batches import customary_batches, law_batches
 from configurator.planning.branch_layouts import branch_warnings, search_for
@@ -294,8 +294,7 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
     elif request.training.get("mode") == "pretrain":
         defaults = replace(defaults, mode="pretrain", lora_rank=None, lora_targets=())
     training = patched(defaults, request.training, "training")
-    if training.is_on_chats and training.data and training.init and not training.tokenizer:
-        training = replace(training, tokenizer=tokenizer_of_init(training.init))
+    training = _with_tokenizer_of_init(request, training)
     batch_is_customary = not (request.batch_is_fixed or request.starts_finetuning or by_law)
     if batch_is_customary and training.seq != defaults.seq:
         gbs = min(max(round(defaults.gbs * defaults.seq / training.seq), 1), MAX_BATCH)
@@ -340,7 +339,8 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
             recipe = recipe_with(training)
     notes[engine_note_at:engine_note_at] = [*engine_notes, *_random_start_notes(recipe)]
     require_expressible(recipe)
-    if refusals := init_refusals(recipe):
+    zero = min(request.pins.get("zero", (0,)))  # FSDP has checkpoints of its own
+    if refusals := init_refusals(replace(recipe, layout=Layout(zero=int(zero)))):
         raise InputError(f"{refusals[0]}. With init=null, the weights start at random.")
     if refusals := data_refusals(recipe):
         raise InputError(f"{refusals[0]}.")
@@ -360,6 +360,20 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
             f"a tenth of this run's {recipe.training.steps:,}."
         )
     return recipe, (*notes, *schedule_notes(recipe, stored))
+
+
+def _with_tokenizer_of_init(request: Request, training: Training) -> Training:
+    """Take the chat template from `init`, since a preset names the base model's tokenizer."""
+    has_own = isinstance(request.base, Recipe) or request.weights or "tokenizer" in request.training
+    init = training.init
+    if not (training.is_on_chats and training.data and init) or (has_own and training.tokenizer):
+        return training
+    if path_exists(init) and not path_exists(f"{init}/tokenizer_config.json"):
+        raise InputError(
+            f"init={shown(init, 200)} has no tokenizer, and mode={training.mode} needs its chat "
+            "template. Set tokenizer= to a Hugging Face name or folder."
+        )
+    return replace(training, tokenizer=init)
 
 
 def _random_start_notes(recipe: Recipe) -> list[str]:
