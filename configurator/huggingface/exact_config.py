@@ -21,8 +21,9 @@ from configurator.recipes.layers import EXPERTS, layer_kinds
 from configurator.recipes.model import Model
 
 _NO_CLASS = ModelClass("")  # of a type that transformers builds only within a multimodal model
-# Keys that change no prediction. A source's stay as they are.
-_TRAINING_KEYS = ("dropout", "attention_dropout", "initializer_range")
+# A source's stay as they are. The first three change no prediction, and a recipe that takes the
+# source's weights can differ in the last only where no layer has a dense FFN.
+_KEPT_KEYS = ("dropout", "attention_dropout", "initializer_range", "intermediate_size")
 
 
 class Candidate(NamedTuple):
@@ -63,10 +64,9 @@ def _config_of_type(model: Model, type_name: str) -> dict[str, Any]:
     # The makers' own code and the servers read the keys that transformers ignores.
     config = dict(model_type.ignored)
     config[_spelling(type_name, "num_hidden_layers") or "num_hidden_layers"] = model.layers
-    values = key_values(model, type_name)
-    for key in sorted(values, key=lambda key: key == "moe_intermediate_size"):  # it wins a name
+    for key, value in key_values(model, type_name).items():
         if name := _spelling(type_name, key):
-            config[name] = values[key]
+            config[name] = value
     if own.has_layer_types and (window := _spelling(type_name, "sliding_window")):
         config[window] = model.sliding_window or model.max_positions  # these cannot take null
     if "rope_theta" in model_type.defaults:
@@ -108,7 +108,7 @@ def edited_config(model: Model, source: Config) -> Candidate:
 
 def _changed_keys(model: Model, theirs: Model, type_name: str, file: Config) -> dict[str, Any]:
     before, now = key_values(theirs, type_name), key_values(model, type_name)
-    kept = set(_TRAINING_KEYS)
+    kept = set(_KEPT_KEYS)
     lists_layers = file.get("layer_types") or CLASSES.get(type_name, _NO_CLASS).has_layer_types
     if lists_layers and not model.sliding_window:  # it cannot be null, and no layer uses it
         kept.add("sliding_window")

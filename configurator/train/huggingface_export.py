@@ -54,7 +54,7 @@ def stored_parts(
         whole = _in_stored_order(weights, parts[0], sum(counts), read)
         if offset := next(iter(weights.values())).offset:
             whole = _without_offset(whole, offset, original(parts[0].name) if original else None)
-        for part, rows in zip(parts, whole.split(counts), strict=True):
+        for part, rows in zip(parts, torch.split(whole, counts), strict=True):
             yield part, rows.t() if part.transposed else rows
 
 

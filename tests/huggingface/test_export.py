@@ -104,6 +104,27 @@ def test_an_unchanged_model_keeps_its_config(path):
     assert edited_config(replace(model_of(config), dropout=0.3), config) == (config, [])
 
 
+def test_a_width_that_no_layer_has_changes_nothing():
+    source = KINDS["qwen3_5_moe"].config
+    assert edited_config(replace(model_of(source), ffn=1234), source) == (source, [])
+
+
+def test_any_mix_of_fields_is_written_exactly_or_refused():
+    rng, models = random.Random(0), list(filter(is_trained_by_us, PRESETS.values()))
+    written = 0
+    for _ in range(150):
+        model, other = rng.sample(models, 2)
+        unlike = [name for name, value in vars(other).items() if value != getattr(model, name)]
+        try:
+            mixed = replace(model, **{name: getattr(other, name) for name in rng.sample(unlike, 2)})
+            config = new_config(mixed)
+        except InputError:
+            continue
+        assert parameters(model_of(config)) == parameters(mixed)
+        written += 1
+    assert written > 50
+
+
 def test_a_longer_context_changes_only_its_keys_and_as_transformers_4_spells_them():
     source = LLAMA | {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
     source["quantization_config"] = {"quant_method": "fp8"}
