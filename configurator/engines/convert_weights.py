@@ -120,26 +120,22 @@ def _format_of(found: Found) -> str:
 def _is_read_directly(found: Found, settings: dict[str, Any]) -> bool:
     if settings["engine"] != "bridge" or found.writer != HUGGING_FACE or not found.path.is_dir():
         return False
-    model = settings["model"]
     try:  # as transformers reads it; the conversion takes more, and explains what it cannot
-        config = json.loads((found.path / "config.json").read_text(encoding="utf-8"))
-        is_known = config["model_type"] in READ_BY_BRIDGE
-        is_plain = (
-            not any(map(config.get, _BEYOND_BRIDGE)) and config.get("decoder_sparse_step", 1) == 1
-        )
-        # Bridge compares all other sizes itself.
-        is_whole = (config["num_hidden_layers"], config["vocab_size"]) == (
-            model["layers"],
-            model["vocab"],
-        )
-    except (ValueError, LookupError, TypeError):
+        config = dict(json.loads((found.path / "config.json").read_text(encoding="utf-8")))
+    except (ValueError, TypeError):
         return False
-    if is_known and model["mtp_layers"]:
+    if config.get("model_type") not in READ_BY_BRIDGE:
+        return False
+    model = settings["model"]
+    if model["mtp_layers"]:
         raise UnusableError(
             f"Megatron-Bridge cannot read {found.path} into a model with prediction layers. Set "
             "model.mtp_layers=0."
         )
-    return bool(is_known and is_plain and is_whole and any(found.path.glob("*.safetensors")))
+    if any(map(config.get, _BEYOND_BRIDGE)) or config.get("decoder_sparse_step", 1) != 1:
+        return False
+    sizes = config.get("num_hidden_layers"), config.get("vocab_size")  # Bridge compares the others
+    return sizes == (model["layers"], model["vocab"]) and any(found.path.glob("*.safetensors"))
 
 
 def usable_weights(init: str, settings: dict[str, Any]) -> Found:
@@ -175,17 +171,22 @@ def usable_weights(init: str, settings: dict[str, Any]) -> Found:
 
 
 @contextlib.contextmanager
-def _one_at_a_time(folder: Path) -> Iterator[None]:
-    """Wait for other nodes. Where the file system has no locks, each does the work itself."""
+def _one_at_a_time(folder: Path) -> Iterator[bool]:
+    """Wait for other nodes. Yield False where the file system has no locks."""
     fcntl = importlib.import_module("fcntl")  # planning imports this file on Windows too
     with (folder / ".initial-weights.lock").open("a") as lock:
+        is_held = False
         with contextlib.suppress(OSError):
             fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+            is_held = True
+        yield is_held
 
 
 def _publish(folder: Path, write: Callable[[Path], None]) -> Path:
-    """Make `folder` once. It gets its name only when it is whole."""
+    """Make `folder` once. It gets its name only when it is whole.
+
+    Where locks do not reach other nodes, each writes a draft, and the first to finish wins.
+    """
     if folder.is_dir():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -196,9 +197,10 @@ def _publish(folder: Path, write: Callable[[Path], None]) -> Path:
         for draft in [x for x in folder.parent.iterdir() if x.name.startswith(start)]:
             shutil.rmtree(draft, ignore_errors=True)
 
-    with _one_at_a_time(folder.parent):
+    with _one_at_a_time(folder.parent) as is_alone_here:
         if not folder.is_dir():
-            remove(mine)  # left by a kill. Another host's may still be written, if locks are local.
+            if is_alone_here:
+                remove(mine)  # left by a kill
             draft = folder.with_name(mine + uuid.uuid4().hex)
             try:
                 draft.mkdir()
@@ -241,6 +243,11 @@ def _convert(source: Path, model: dict[str, Any], draft: Path) -> None:
         converter.convert(source, model, draft / RELEASE, _say)
     except converter.ConfiguratorError as error:
         raise UnusableError(str(error)) from None
+    except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter
+        raise UnusableError(
+            f"{source} cannot be converted into {draft.parent} ({error}). Check the free space and "
+            "the permissions, or set data_cache= to another folder."
+        ) from None
     (draft / TRACKER).write_text(RELEASE, encoding="utf-8")
 
 

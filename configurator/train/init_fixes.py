@@ -130,7 +130,8 @@ def _load_any_names(package: Any, wrap: Any) -> None:
     @wrap(package, "load")
     def _load(original: Any, wanted: Any, folder: Any, *args: Any, **kwargs: Any) -> Any:
         chunks = [name for name in wanted if re.fullmatch(r"model\d*", name)]
-        if "optimizer" in wanted or not chunks:  # a job's own checkpoint
+        # All ranks must decide alike, and one with nothing to train has no optimizer to load.
+        if "opt_param_scheduler" in wanted or not chunks:  # the job goes on from a checkpoint
             return original(wanted, folder, *args, **kwargs)
         stored = _StoredWeights(folder, package.load_tensors_metadata(str(folder)))
         as_stored = functools.partial(_as_stored, package, stored)
@@ -150,9 +151,10 @@ def _hide_padded_vocabulary(language_module: Any, wrap: Any) -> None:
 
     @wrap(language_module.LanguageModule, "compute_language_model_loss")
     def _(original: Any, self: Any, labels: Any, logits: Any, *args: Any, **kwargs: Any) -> Any:
-        first_id = self.pg_collection.tp.rank() * logits.shape[-1]
-        lowest = language_module.torch.finfo(logits.dtype).min
-        logits.data[..., max(_vocab() - first_id, 0) :] = lowest  # a gradient of 0 all the same
+        if not hasattr(self, "encoder"):  # for masking, Megatron may put tokens into those rows
+            first_id = self.pg_collection.tp.rank() * logits.shape[-1]
+            lowest = language_module.torch.finfo(logits.dtype).min
+            logits.data[..., max(_vocab() - first_id, 0) :] = lowest  # and so a gradient of 0
         return original(self, labels, logits, *args, **kwargs)
 
 
