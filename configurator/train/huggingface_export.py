@@ -32,8 +32,9 @@ def trained_model(recipe: Recipe) -> tuple[Model, list[str]]:
         model = replace(model, normalize_top_k=False)
     if model.norm_placement == "after":
         model = replace(model, norm_placement="before")
-    # The scaling of queries begins at the last position that was trained, and stays in the config.
-    if left := substitutions(replace(recipe, model=replace(model, query_scaling=None))):
+    # Llama 4's scaling of queries may begin at the last position trained. That gets only a note.
+    queries = model.query_scaling and replace(model.query_scaling, only_without_rope=False)
+    if left := substitutions(replace(recipe, model=replace(model, query_scaling=queries))):
         raise InputError(
             f"These weights were trained with {left[0]}, which no Hugging Face config describes."
         )

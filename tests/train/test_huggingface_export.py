@@ -236,6 +236,9 @@ def test_the_model_is_written_as_it_was_trained():
     model, _ = trained("mixtral_tiny", {"top_k": 1})
     assert not model.normalize_top_k
     assert trained("deepseek_tiny", {"attention_scale": 0.5})[0].attention_scale is None
+    assert trained("ministral3_3b", {})[0].rope_scaling.kind == "yarn"
+    model, notes = trained("llama4_maverick", {})
+    assert model.query_scaling.only_without_rope and "last query" in notes[0]
     scout = {"qk_norm": True, "qk_norm_kind": "l2", "rope_pattern": "RN"}
     with pytest.raises(InputError, match="an L2 norm also in layers without RoPE"):
         trained("llama_tiny", scout)
