@@ -14,6 +14,7 @@ import yaml
 
 from configurator.engines.convert_weights import INIT_VARIABLE, TRACKER
 from configurator.files.reading import escape_interpolations
+from tests.launchers.test_containers import run_job  # noqa: F401
 from tests.launchers.test_kubeflow import carried_files
 from tests.launchers.test_launch_script import TEXTS, after, launch  # noqa: F401
 from tests.launchers.test_sagemaker import SITE
@@ -212,6 +213,21 @@ def test_many_nodes_convert_once_and_again_only_for_other_weights(plan, weights_
     assert Path("calls").read_text() == "xx"
 
 
+def test_without_locks_each_node_converts_and_one_result_stays(plan, weights_of, converter):
+    plan(LM)
+    write_model()
+    write("hold")
+    without = "import fcntl, os\nfcntl.flock = lambda *_: os.close(-1)\n"
+    write("package/sitecustomize.py", without)  # which the job's own runs after itself
+    with ThreadPoolExecutor() as nodes:
+        started = [nodes.submit(weights_of, **converter) for _ in range(2)]
+        wait_until(lambda: Path("calls").exists() and Path("calls").read_text() == "xx", 60)
+        Path("hold").unlink()
+    (folder,) = {x.result() for x in started}
+    assert (loaded_from(folder) / ".metadata").read_text() == "whole"
+    assert [x for x in folder.parent.iterdir() if x.is_dir()] == [folder]
+
+
 def test_a_kill_or_a_refusal_leaves_nothing_that_a_job_would_load(plan, weights_of, converter):
     def kept():
         return [x.name for x in Path("job/checkpoints").iterdir() if x.is_dir()]
@@ -287,6 +303,20 @@ def test_paths_stay_text(plan, weights_of):
     assert save(text, 7) == loaded_from(weights_of(folder="it's $a job"))
     if shutil.which("shellcheck"):
         subprocess.run(["shellcheck", "it's $a job/launch.sh"], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("slurm")
+def test_in_a_container_the_weights_are_mounted_and_the_result_outlives_it(run_job, tmp_path):  # noqa: F811
+    earlier, _ = save(tmp_path / "weights", 3), save(tmp_path / "weights", 7)
+    write(earlier / ".metadata", "the third")
+    write(
+        tmp_path / "mine/train.py",
+        "import os\nprint(open(os.environ['JOB_WEIGHTS'] + '/iter_0000003/.metadata').read())\n",
+    )
+    paths = f"init={earlier} entrypoint={tmp_path}/mine/train.py checkpoints={tmp_path}/runs"
+    assert "the third" in run_job(f"{LM} {paths}")
+    assert loaded_from(next((tmp_path / "runs").glob("initial-weights-*"))) == earlier
 
 
 def test_every_launcher_carries_the_step(plan, configure):
