@@ -30,7 +30,8 @@ MAY_IMPORT = {
     "cost": "blocks files layouts sizing",
     "megatron": "blocks.ops layouts sizing",
     "huggingface": "files sizing",
-    "measurements": "blocks.lora_targets cost files huggingface layouts megatron.layer_patterns sizing",
+    "measurements": "blocks.lora_targets cost files huggingface layouts "
+    "megatron.layer_patterns sizing",
     "engines": "blocks.ops chats cost files huggingface layouts megatron",
     "launchers": "engines files layouts megatron.releases secrets",
     "shell": "files",
@@ -39,10 +40,11 @@ MAY_IMPORT = {
     "megatron.support review sizing",
     "tune": "cost engines files launchers layouts measurements megatron planning review "
     "shell.launch_line",
-    "report": "blocks.lora_targets cost engines files launchers layouts megatron.releases planning sizing tune",
+    "report": "blocks.lora_targets cost engines files launchers layouts megatron.releases "
+    "planning sizing tune",
     # It ends by comparing the run with the plan's prediction.
     "train": "chats cost.calibration files huggingface megatron planning.initial_weights "
-    "planning.ranking report.progress",
+    "planning.ranking planning.resuming planning.schedules report.progress",
     "examples": "",
     "cli": "cost engines files huggingface launchers layouts measurements megatron planning "
     "report review secrets shell.launch_line sizing train tune",

@@ -20,11 +20,7 @@ from configurator.layouts.pins import Pins
 from configurator.layouts.space import FEATURE_AXES
 from configurator.megatron.releases import AUTO, NEWEST, OLDEST, releases_from
 from configurator.planning import law_defaults
-from configurator.planning.as_launched import (
-    data_refusals,
-    init_refusals,
-    start_warnings,
-)
+from configurator.planning.as_launched import data_refusals, init_refusals, start_warnings
 from configurator.planning.batches import customary_batches, law_batches
 from configurator.planning.branch_layouts import branch_warnings, search_for
 from configurator.planning.context_length import with_room_for_seq
