@@ -7,28 +7,31 @@ from configurator.planning.resuming import AXES_OF_OPTIMIZER_STATE, resumption
 from configurator.planning.search import Search
 from configurator.recipes.schema import Recipe
 
+_KEPT_AXES = (*AXES_OF_OPTIMIZER_STATE, "cp", "offload")
+
 
 class _BranchSearch(Search):
-    """Keeps what the trunk's checkpoints are tied to, unless a pin says otherwise."""
+    """Keeps what the trunk's checkpoints are tied to."""
 
     def __init__(self, recipe: Recipe, pins: Pins, values: Values, trunk: Recipe) -> None:
         self._trunk = trunk
-        axes = (*AXES_OF_OPTIMIZER_STATE, "cp", "offload")
-        kept = {axis: (getattr(trunk.layout, axis),) for axis in axes}
-        super().__init__(recipe, {**kept, **pins}, values)
+        kept = {axis: (getattr(trunk.layout, axis),) for axis in _KEPT_AXES}
+        super().__init__(recipe, {**pins, **kept}, values)
 
     def _split_options(self, pp: int, vpp: int) -> tuple[Split, ...]:
-        layout = self._trunk.layout
-        if (pp, vpp) != (layout.pp, layout.vpp):
-            return super()._split_options(pp, vpp)
-        return (Split(self._trunk.chunk_layers, layout.mtp_before_loss),)
+        return (Split(self._trunk.chunk_layers, self._trunk.layout.mtp_before_loss),)
 
 
 def search_for(recipe: Recipe, pins: Pins, values: Values, base: object) -> Search:
-    """Return the search of a recipe that was made from `base`, which for a branch is its trunk."""
+    """Return the search of a recipe that was made from `base`, which for a branch is its trunk.
+
+    A pin that rules out the trunk's layout frees all of it, as after a save that suits any layout.
+    """
     is_tied = recipe.training.branch and recipe.launch.engine != "megatron-core"  # ours reshards
-    if is_tied and isinstance(base, Recipe):
-        return _BranchSearch(recipe, pins, values, base)
+    if is_tied and isinstance(base, Recipe) and base.model.layers == recipe.model.layers:
+        pinned = (axis for axis in _KEPT_AXES if axis in pins)
+        if all(getattr(base.layout, axis) in pins[axis] for axis in pinned):
+            return _BranchSearch(recipe, pins, values, base)
     return Search(recipe, pins, values)
 
 

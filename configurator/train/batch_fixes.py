@@ -6,6 +6,8 @@ Jobs carry this file, so it imports only the standard library. See feature_fixes
 import importlib
 from typing import Any
 
+_CALCULATORS = "megatron.core.num_microbatches_calculator"
+
 
 class _Microbatches(int):
     """A count of micro-batches that Megatron-LM's loop does not see change."""
@@ -23,6 +25,22 @@ def _go_on_at_larger_batch(training: Any, wrap: Any) -> None:
         wrap(training, "is_batch_size_transition")(lambda *_, **__: False)
     else:
         wrap(training, "get_num_microbatches")(lambda original: _Microbatches(original()))
+
+
+def _count_steps_before_start_up(container: Any, wrap: Any) -> None:
+    """0.21 counts a run's steps with the global calculator before there is one, and fails."""
+
+    @wrap(getattr(container, "PretrainConfigContainer", None), "_resolve_scheduler_step_fields")
+    def _(original: Any, self: Any) -> None:
+        calculators = importlib.import_module(_CALCULATORS)
+        before = calculators._GLOBAL_NUM_MICROBATCHES_CALCULATOR
+        if self.train.step_batch_size_schedule:
+            own = container._build_step_batch_size_calculator(self)
+            calculators._GLOBAL_NUM_MICROBATCHES_CALCULATOR = own
+        try:
+            original(self)
+        finally:
+            calculators._GLOBAL_NUM_MICROBATCHES_CALCULATOR = before
 
 
 def _calculator_arguments(config: Any) -> dict[str, Any]:
@@ -43,8 +61,7 @@ def _count_bridge_steps(config: Any, wrap: Any) -> None:
         train = self.train
         if not (train.step_batch_size_schedule and train.train_samples):
             return
-        calculators = importlib.import_module("megatron.core.num_microbatches_calculator")
-        calculator = calculators.StepBatchsizeNumMicroBatchesCalculator(
+        calculator = importlib.import_module(_CALCULATORS).StepBatchsizeNumMicroBatchesCalculator(
             rank=-1,  # rank 0 would log the schedule
             schedule=train.step_batch_size_schedule,
             **_calculator_arguments(self),
@@ -76,5 +93,6 @@ def _pass_schedule_on(initialize: Any, wrap: Any) -> None:
 FIXES = {
     "megatron.bridge.training.config": _count_bridge_steps,
     "megatron.bridge.training.initialize": _pass_schedule_on,
+    "megatron.training.config.container": _count_steps_before_start_up,
     "megatron.training.training": _go_on_at_larger_batch,
 }

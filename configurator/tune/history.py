@@ -49,8 +49,13 @@ def job_digest(recipe: Recipe, metric: Metric, command: Any = None) -> str:
     kernels = vars(with_only_own_kernels(recipe).kernels)
     newer = {f"kernels.{name}": x for name, x in kernels.items() if x is not None}
     newer.pop("kernels.expandable_segments", None)  # new plans set it, and it changes no step
-    if (moments := recipe.training.optimizer_state_precision) != "fp32":
+    training = recipe.training
+    if (moments := training.optimizer_state_precision) != "fp32":
         newer["optimizer_state_precision"] = moments
+    if training.is_on_chats:
+        newer["mode"] = [training.mode, training.lora_rank, training.lora_targets]
+    if training.optimizer.name != "adamw":
+        newer["optimizer"] = training.optimizer.name
     text = json.dumps([*parts, newer] if newer else parts, sort_keys=True)
     return f"job-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
@@ -66,7 +71,7 @@ def difference(recipe: Recipe, cells: dict[str, Any]) -> str:
     for name, first in _NEWER_CELLS.items():
         if here[name] not in (None, there := cells.get(name) or first):
             return f"{name} is {shown(there)} there and {shown(here[name])} here"
-    return "its command, metric, kernels or launch settings differ"
+    return "its command, metric, mode, optimizer, kernels or launch settings differ"
 
 
 def has_history(folder: Path, digest: str) -> bool:
