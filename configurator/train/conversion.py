@@ -115,6 +115,8 @@ class Conversion:
         stored = {short_name(x.name): x.dtype for x in self._origin.tensors} if self._origin else {}
         before = {x: DTYPES[stored[short_name(x)]] for x in dtypes if short_name(x) in stored}
         main = self._main_name
+        if main not in before:  # the model has become one of another type
+            before = {}
         if self._precision:
             # Makers keep a few sensitive tensors wider than the rest.
             wide = {x for x in before if before[x].itemsize > before[main].itemsize}

@@ -1,5 +1,6 @@
 """The files of a Hugging Face folder other than its weights: configs and the tokenizer."""
 
+import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,6 +23,8 @@ from configurator.train.model_origin import (
     write_files,
 )
 
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _NAME_ONE = (
     "Add tokenizer= with its folder or a Hugging Face repository that can be reached, or "
     "tokenizer=null to write none."
@@ -30,7 +33,8 @@ _NAME_ONE = (
 
 class Tokenizer(NamedTuple):
     files: Files
-    token_ids: dict[str, int]  # of bos, eos and pad; none where the origin's configs have them
+    token_ids: dict[str, int]  # empty for the origin's tokenizer, whose configs have them
+    end_of_turn: int | None = None  # the token that ended each answer in training
 
 
 def tokenizer_for(
@@ -44,20 +48,25 @@ def tokenizer_for(
     if not found:
         return None
     files = found if isinstance(found, dict) else local_tokenizer(found)
-    if files and origin and digest_of(files) == origin.tokenizer_digest:
+    is_origins = files and origin and digest_of(files) == origin.tokenizer_digest
+    has_chatted = checkpoint.recipe.training.is_on_chats and checkpoint.progress.step > 0
+    if is_origins and not has_chatted:
         return Tokenizer(files, {})
     vocab = checkpoint.recipe.model.vocab
     if isinstance(found, str):
-        token_ids = _token_ids(found, f"The tokenizer {found}", vocab)  # this may download it
-        return Tokenizer(local_tokenizer(found), token_ids)
-    with tempfile.TemporaryDirectory() as folder:
-        # A tokenizer that names no class of its own takes that of the model beside it.
-        config = {CONFIG_FILE: json_bytes(origin.config)} if origin else {}
-        write_files(Path(folder), files | config)
-        return Tokenizer(files, _token_ids(folder, "The run's tokenizer", vocab))
+        tokenizer = _loaded(found, f"The tokenizer {found}", vocab)
+        files = local_tokenizer(found)  # that may have downloaded it
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            # A tokenizer that names no class of its own takes that of the model beside it.
+            config = {CONFIG_FILE: json_bytes(origin.config)} if origin else {}
+            write_files(Path(folder), files | config)
+            tokenizer = _loaded(folder, "The run's tokenizer", vocab)
+    token_ids = {} if is_origins else _ids_in({x: getattr(tokenizer, x) for x in _TOKEN_IDS})
+    return Tokenizer(files, token_ids, _end_of_turn(tokenizer) if has_chatted else None)
 
 
-def _token_ids(name: str, title: str, vocab: int) -> dict[str, int]:
+def _loaded(name: str, title: str, vocab: int) -> Any:
     from transformers import AutoTokenizer  # takes seconds
 
     source = str(user_path(name)) if path_exists(name) else name
@@ -73,33 +82,66 @@ def _token_ids(name: str, title: str, vocab: int) -> dict[str, int]:
             f"{title} has {size:,} tokens, and the model only {vocab:,}. Set tokenizer= to the "
             "one that it was trained with."
         )
-    ids = {x: getattr(tokenizer, x) for x in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    return {key: number for key, number in ids.items() if number is not None}
+    return tokenizer
+
+
+def _ids_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: config[key] for key in _TOKEN_IDS if config.get(key) is not None}
+
+
+def _end_of_turn(tokenizer: Any) -> int | None:
+    """Return the first special token that the chat template writes after an answer."""
+    answer = "Paris"
+    chat = [{"role": "user", "content": "Where?"}, {"role": "assistant", "content": answer}]
+    try:
+        after = tokenizer.apply_chat_template(chat, tokenize=False).partition(answer)[2]
+    except Exception:  # there may be no template, and one may raise anything
+        return None
+    added = tokenizer.get_added_vocab()
+    return next((added[x] for x in tokenizer.tokenize(after) if x in added and x.strip()), None)
 
 
 def model_files(
     config: Mapping[str, Any], dtype: str, origin: Origin | None, tokenizer: Tokenizer | None
 ) -> Files:
     """Return the folder's small files, by name. `dtype` is torch's name for the weights' type."""
-    files, token_ids = tokenizer or ({}, {})
-    config = _with_values(config, dtype, token_ids)
-    text_config = text_model_in(config).config
-    generation = {
-        k: x for k, x in text_config.items() if k.endswith("s_token_id") and x is not None
-    }
-    if origin and origin.generation is not None:
-        generation = origin.generation
-    generation = _with_ids(generation, token_ids)
-    return {
-        **(
-            origin.other_files
-            if origin and origin.config["model_type"] == config["model_type"]
-            else {}
-        ),
-        **files,
-        **({GENERATION_FILE: json_bytes(generation)} if generation else {}),
-        CONFIG_FILE: json_bytes(config),
-    }
+    tokenizer = tokenizer or Tokenizer({}, {})
+    config = _with_values(config, dtype, tokenizer.token_ids)
+    files = {**tokenizer.files, CONFIG_FILE: json_bytes(config)}
+    if generation := _generation_config(config, origin, tokenizer):
+        files[GENERATION_FILE] = json_bytes(generation)
+    if origin is None:
+        return files
+    files |= _with_new_length(tokenizer.files, _positions_of(origin.config), _positions_of(config))
+    is_same_type = origin.config["model_type"] == config["model_type"]
+    return origin.other_files | files if is_same_type else files
+
+
+def _generation_config(
+    config: Mapping[str, Any], origin: Origin | None, tokenizer: Tokenizer
+) -> dict[str, Any]:
+    own = origin.generation if origin else None
+    values = _with_ids(own or _ids_in(text_model_in(config).config), tokenizer.token_ids)
+    ends = values.get("eos_token_id")
+    ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
+    # A base model's config stops at the end of a text only, so it would talk past its turn.
+    if tokenizer.end_of_turn not in (None, *ends):
+        values["eos_token_id"] = [tokenizer.end_of_turn, *ends]
+    return values
+
+
+def _positions_of(config: Mapping[str, Any]) -> Any:
+    return text_model_in(config).config.get("max_position_embeddings")
+
+
+def _with_new_length(tokenizer: Files, before: Any, now: Any) -> Files:
+    """Return the tokenizer's config, if it would truncate at the length that the model had."""
+    if not (before and now and now > before):
+        return {}
+    config = json.loads(tokenizer.get(_TOKENIZER_CONFIG, b"{}"))
+    if config.get("model_max_length") != before:
+        return {}
+    return {_TOKENIZER_CONFIG: json_bytes(config | {"model_max_length": now})}
 
 
 def _with_ids(config: Mapping[str, Any], ids: dict[str, int]) -> dict[str, Any]:

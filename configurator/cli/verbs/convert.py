@@ -65,7 +65,7 @@ def run(arguments: Arguments) -> int:
         conversion = Conversion(checkpoint, user_path(init) if init else None, tokenizer, precision)
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    print(f"Converting {checkpoint.folder}, a {conversion.model_type} model.", flush=True)
+    print(f"Converting {checkpoint.folder} to model type {conversion.model_type}.", flush=True)
     for warning in conversion.warnings:
         print(f"Warning: {warning}", flush=True)
     with _unwinding_on_sigterm():
