@@ -120,7 +120,8 @@ def _stand_in_tokenizer() -> Any:
     from transformers import PreTrainedTokenizerFast
 
     words = Tokenizer(models.WordLevel({"<eos>": 0, "<unk>": 1}, "<unk>"))
-    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>")
+    options = {"tokenizer_object": words, "eos_token": "<eos>"}
+    return PreTrainedTokenizerFast(**options)  # type: ignore[no-untyped-call]
 
 
 def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
@@ -201,6 +202,7 @@ def main() -> None:
     try:
         settings = Settings(**json.loads(path.read_text(encoding="utf-8")))
         (path.parent / FOLDER).mkdir(exist_ok=True)
+        (path.parent / FOLDER / ".gitignore").write_text("*\n", encoding="ascii")
         with (path.parent / FOLDER / ".lock").open("a") as lock:
             # Without locks, as on some network disks, every node writes the same files.
             with contextlib.suppress(OSError):

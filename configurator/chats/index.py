@@ -1,20 +1,18 @@
 """A file of conversations, tokenised once into a cache."""
 
 import bisect
-import hashlib
 import json
 import logging
-import shutil
 import time
-import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .cache import digest_of, published
 from .records import (
     MALFORMED,
     REFUSED,
@@ -56,22 +54,6 @@ class LeftOut(NamedTuple):
     reason: str
 
 
-@contextmanager
-def published(folder: Path) -> Iterator[Path]:
-    """A draft that becomes `folder` in one rename, so that a killed job leaves no half of it."""
-    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        try:
-            draft.rename(folder)
-        except OSError:
-            if not folder.is_dir():  # else another job has just written the same
-                raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
 def index_chats(path: Path, tokenizer: Any, cache_folder: Path) -> Path:
     """Return the folder of the file's tokens, which is written unless it is there."""
     template = _template_of(tokenizer)
@@ -79,11 +61,8 @@ def index_chats(path: Path, tokenizer: Any, cache_folder: Path) -> Path:
     backend.no_truncation()  # a call resets these, which would change the key of the next file
     backend.no_padding()
     rules = (backend.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map)
-    digest = hashlib.sha256(repr((_FORMAT, rules, _sanitizes(tokenizer))).encode())
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    folder = cache_folder / f"chats-{digest.hexdigest()[:24]}"
+    digest = digest_of(path, (_FORMAT, rules, _sanitizes(tokenizer)))
+    folder = cache_folder / f"chats-{digest}"
     if folder.is_dir():
         log.info("reusing the index of %s in %s", path, folder)
     else:

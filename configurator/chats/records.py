@@ -147,7 +147,7 @@ def _message(fields: dict[str, Any], name: str) -> Message:
         if message["role"] != "assistant":
             raise Unusable(MALFORMED, f'{name} has "tool_calls", and is not the assistant\'s')
         message["tool_calls"] = calls
-    content = message.get("content")
+    content: Any = message.get("content")
     if _are_objects(content):  # many templates would print the list, brackets and all
         texts = [part.get("text") for part in content]
         if not all(isinstance(text, str) for text in texts):

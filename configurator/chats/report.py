@@ -1,6 +1,8 @@
 """What a start says about its conversations: those left out, and how often the rest are seen."""
 
+import contextlib
 import heapq
+import itertools
 import logging
 import uuid
 from collections import Counter
@@ -36,28 +38,36 @@ def _left_out(folder: Path, longest: int) -> Iterator[LeftOut]:
     return heapq.merge(left_out_of(folder), too_long)
 
 
+def _listed(lines: Iterator[str], path: Path) -> str:
+    """Write the lines to a file, and return the sentence that says so."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(f"{line}\n" for line in lines)
+        draft.replace(path)
+    except OSError as error:  # a cache that others wrote may be read-only
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        return f"They cannot all be listed in {path}: {error.strerror}. Set data_cache= elsewhere."
+    return f"All are listed in {path}"
+
+
 def report_left_out(name: str, folder: Path, packing: Packing) -> None:
     """Warn of the lines of the file `name` that are not trained on; refuse it if that is all."""
     lengths, longest = open_chats(folder).lengths, packing.longest
-    usable, kinds, shown = int((lengths <= longest).sum()), Counter[str](), list[str]()
-    listing = folder.with_name(f"{folder.name}-left-out-at-{longest}.txt")
-    draft = listing.with_name(f".{listing.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            for line, kind, reason in _left_out(folder, longest):
-                kinds[kind] += 1
-                print(text := f"{name}: line {line}: {kind}: {reason}", file=file)
-                if len(shown) < _SHOWN:
-                    shown.append(f"  {text}")
-        if kinds:
-            draft.replace(listing)
-    finally:
-        draft.unlink(missing_ok=True)
-
+    usable = int((lengths <= longest).sum())
+    kinds = Counter(left_out.kind for left_out in _left_out(folder, longest))
     counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
-    details = [*shown, f"  All are listed in {listing}"] if kinds else []
+
+    def lines() -> Iterator[str]:
+        return (f"{name}: line {n}: {kind}: {why}" for n, kind, why in _left_out(folder, longest))
+
+    details = [f"  {line}" for line in itertools.islice(lines(), _SHOWN)]
+    if kinds:
+        listing = folder.with_name(f"{folder.name}-left-out-at-{longest}.txt")
+        details.append(f"  {_listed(lines(), listing)}")
     if len(lengths) > usable:
-        details.append(f"  The longest has {lengths.max():,} tokens, at seq={packing.seq}.")
+        details.append(f"  The longest has {lengths.max():,} tokens. A larger seq keeps more.")
     if not usable:
         advice = "Raise seq." if len(lengths) else FORMS
         if kinds and kinds.most_common(1)[0][0] == REFUSED:

@@ -76,7 +76,8 @@ class ChatTemplate:
         closing = _shared_start(after_question, self._before_answer)
         self._header = self._before_answer.removeprefix(closing)
 
-        as_object, as_text = (self._sample([_QUESTION, _call(x)]) for x in ({}, _ARGUMENTS))
+        as_object = self._sample([_QUESTION, _call({})])
+        as_text = self._sample([_QUESTION, _call(_ARGUMENTS)])
         self._takes_object_arguments = bool(as_object) or not as_text
         self._takes_text_arguments = _ARGUMENTS in as_text
         call = _call({} if self._takes_object_arguments else "{}")

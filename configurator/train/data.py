@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from configurator.chats import packing
-from configurator.chats.index import index_chats, open_chats, published
+from configurator.chats.cache import published
+from configurator.chats.index import index_chats, open_chats
 from configurator.chats.records import ChatError
 from configurator.chats.report import report_left_out, report_passes
 from configurator.errors import InputError

@@ -1,6 +1,5 @@
 """Text, tokenised once into Megatron's .bin and .idx files."""
 
-import hashlib
 import itertools
 import logging
 import re
@@ -9,7 +8,7 @@ from typing import Any
 
 from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 
-from configurator.chats.index import published
+from configurator.chats.cache import digest_of, published
 from configurator.chats.records import ChatError, is_jsonl
 from configurator.chats.tokenizer import load_tokenizer as load_checked
 from configurator.errors import InputError
@@ -83,11 +82,8 @@ def index_text(path: Path, recipe: Recipe, tokenizer: Any, cache_folder: Path) -
     rules = (
         backend.to_str() if backend else (type(tokenizer), sorted(tokenizer.get_vocab().items()))
     )
-    digest = hashlib.sha256(repr((_FORMAT, is_jsonl(path), eod, longest, rules)).encode())
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    folder = cache_folder / f"text-{digest.hexdigest()[:24]}"
+    digest = digest_of(path, (_FORMAT, is_jsonl(path), eod, longest, rules))
+    folder = cache_folder / f"text-{digest}"
     if folder.is_dir():
         log.info("reusing the index of %s in %s", path, folder)
     else:

@@ -192,9 +192,15 @@ def test_the_first_lines_left_out_are_shown_and_all_are_listed(tmp_path, caplog,
     assert "left out 23 of 24 conversations: 20 malformed, 2 too long, 1 without an answer" in said
     assert f"my.jsonl: line 2: too long: it has {seq + 1} tokens" in said
     assert re.findall(r"line (\d+):", said) == [str(line) for line in range(2, 12)]
-    listing = Path(re.search("listed in (.*)", said)[1]).read_text()
+    file = Path(re.search("listed in (.*)", said)[1])
+    listing = file.read_text()
     assert re.findall(r"my.jsonl: line (\d+):", listing) == [str(line) for line in range(2, 25)]
     assert "ignores the tools of 1 conversation, first on line 1" in said
+
+    file.unlink()
+    file.mkdir()
+    report_left_out("my.jsonl", folder, Packing(seq, 1, 0))
+    assert "cannot all be listed" in caplog.text and not list(file.parent.glob(".*"))
 
     with pytest.raises(ChatError, match=r"no conversation to train on.*3 too long.*Raise seq"):
         report_left_out("my.jsonl", folder, Packing(seq - 1, 1, 0))
