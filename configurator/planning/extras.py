@@ -96,7 +96,8 @@ def _installations(request: Request, best: Candidate) -> Iterator[_Idea]:
             yield _Idea("cluster.libraries", (f"libraries=[{name}]", request.with_libraries(name)))
     # It has CUDA graphs and FSDP.
     if launch.engine == "megatron-core" and _is_worth_halving(best, "launch", *_PAID_FOR_MEMORY):
-        yield _Idea("launch.engine", ("engine=megatron-lm", request.with_engine("megatron-lm")))
+        engine = request.nvidia_engine
+        yield _Idea("launch.engine", (f"engine={engine}", request.with_engine(engine)))
     for release in _hopeful_releases(best):
         option = f"megatron={series(release)}", request.with_release(release)
         yield _Idea("launch.megatron", option)

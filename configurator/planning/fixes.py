@@ -353,7 +353,7 @@ def _on_engine_for(option: Option) -> Option:
     words, request = option
     if request.engine != "megatron-core" or not request.beyond_our_trainer:
         return option
-    return f"{words} engine=megatron-lm", request.with_engine("megatron-lm")
+    return f"{words} engine={request.nvidia_engine}", request.with_engine(request.nvidia_engine)
 
 
 def runs_as_well(recipe: Recipe, before: Recipe) -> bool:
@@ -396,8 +396,8 @@ def _with_engine(request: Request, engine: str) -> Option:
 def _other_engines(request: Request, recipe: Recipe) -> Iterator[Option]:
     if recipe.launch.engine != "megatron-core":
         yield _with_engine(request, "megatron-core")
-    elif not recipe.training.init:
-        yield _with_engine(request, "megatron-lm")
+    else:
+        yield _with_engine(request, request.nvidia_engine)
 
 
 def _fully_sharded(request: Request, recipe: Recipe) -> Iterator[Option]:
