@@ -33,11 +33,12 @@ _NO_LORA = (
     "mode=lora needs engine=bridge, on GPUs: our trainer has no adapters. "
     "With mode=sft it trains all the weights"
 )
+# For conversations the way out is another, so the rules of packs refuse these.
 _OWN_RULES = (
     Rule(
         "core_zero",
         ("zero",),
-        lambda r, x: x.zero < 2,
+        lambda r, x: (x.zero < 2) | r.training.is_on_chats,
         "zero={zero} needs engine=megatron-lm: megatron-core runs ZeRO 0 and 1",
     ),
     # A graph keeps the random generators that it was captured with. The trainer makes new ones
@@ -45,7 +46,7 @@ _OWN_RULES = (
     Rule(
         "core_cuda_graphs",
         ("cuda_graphs",),
-        lambda r, x: x.cuda_graphs == 0,
+        lambda r, x: (x.cuda_graphs == 0) | r.training.is_on_chats,
         "cuda_graphs=true needs engine=megatron-lm: megatron-core captures no graphs",
     ),
 )
@@ -66,12 +67,13 @@ def command(recipe: Recipe) -> Command:
 
 def support(recipe: Recipe) -> Support:
     training, moments = recipe.training, recipe.training.optimizer_state_precision
+    other = "bridge" if training.is_on_chats else "megatron-lm"
     others = {
-        f"precision={training.precision} needs engine=megatron-lm": training.is_quantized,
+        f"precision={training.precision} needs engine={other}": training.is_quantized,
         # Transformer Engine's Adam then packs its state, and our checkpoints hold it plain.
-        f"optimizer_state_precision={moments} needs engine=megatron-lm": moments != "fp32",
+        f"optimizer_state_precision={moments} needs engine={other}": moments != "fp32",
         _NO_LORA: training.mode == "lora",
-        "sparse attention needs engine=megatron-lm and GPUs": recipe.model.indexer,
+        f"sparse attention needs engine={other} and GPUs": recipe.model.indexer,
     }
     of_model = core_obstacles(model_at_length(recipe))
     if obstacles := (*of_model, *tokenizer_obstacles(recipe), *present(others)):

@@ -81,6 +81,13 @@ PACKING_RULES = (
         "by the padding of its conversations",
     ),
     _rule(
+        (_OURS,),
+        "packs_zero",
+        ("zero",),
+        lambda r, x: x.zero < 2,
+        "zero={zero} needs engine=bridge: megatron-core runs ZeRO 0 and 1",
+    ),
+    _rule(
         (_BRIDGE,),
         "packs_micro_batch",
         ("mbs",),
@@ -88,7 +95,7 @@ PACKING_RULES = (
         "mbs={mbs} must be 1: Bridge takes one pack at a time. A longer seq makes it larger",
     ),
     _rule(
-        (_BRIDGE,),
+        (_OURS, _BRIDGE),
         "packs_graphs",
         ("cuda_graphs",),
         lambda r, x: x.cuda_graphs == 0,

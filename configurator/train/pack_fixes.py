@@ -15,7 +15,6 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.ssm import mamba_context_parallel
 from megatron.core.tensor_parallel.random import CheckpointFunction
 from megatron.core.transformer import multi_token_prediction
-from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
 
 from configurator.train.attention import own_packed_tokens
@@ -74,7 +73,7 @@ def _members_at(router: Any, members: torch.Tensor) -> torch.Tensor:
     if not router.config.sequence_parallel:
         return members
     group = parallel_state.get_tensor_model_parallel_group()
-    return members.chunk(group.size(), dim=1)[group.rank()]
+    return members.chunk(group.size(), dim=1)[int(group.rank())]
 
 
 def _balance_each_pack(
@@ -99,7 +98,10 @@ def _balance_each_pack(
     # This rank's part. Megatron sums the gradients of the ranks that share a pack.
     products = (counts * (members @ scores.float())).sum(dim=1)
     loss = (products / choices**2).mean() * counts.shape[1] * router.topk
-    return MoEAuxLossAutoScaler.apply(weights, loss * router.get_aux_loss_coeff("seq_aux_loss"))
+    factor = router.get_aux_loss_coeff("seq_aux_loss")
+    return router.attach_and_log_load_balancing_loss(
+        weights, factor, loss * factor, "seq_load_balancing_loss", router.tp_cp_group
+    )
 
 
 def _count_without_padding(original: Any, router: Any, chosen: torch.Tensor, **kwargs: Any) -> Any:

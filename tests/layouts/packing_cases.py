@@ -12,6 +12,7 @@ PACKING_CASES = {
     "packs_overlap_prediction": (PREDICTING, {"ep": 8}, OVERLAP),
     "packs_overlap_recompute": (EXPERTS, OVERLAP, OVERLAP | {"recompute": "full"}),
     "packs_hybridep": (EXPERTS, HYBRIDEP, HYBRIDEP | {"cp": 2}),
+    "packs_zero": (job("llama3_8b", **OURS), {"zero": 1}, {"zero": 3}),
     "packs_micro_batch": (ON_BRIDGE, {"mbs": 1}, {"mbs": 2}),
     "packs_graphs": (ON_BRIDGE, {"cuda_graphs": False}, {"cuda_graphs": True}),
 }

@@ -8,8 +8,10 @@ import pytest
 
 from configurator import modify_cfg, why_illegal
 from configurator.megatron.releases import NEWEST, OLDEST
+from configurator.recipes.hardware import cluster_of
 from tests.support.jobs import cpu_recipe
 from tests.support.many_runs import Runs, figures
+from tests.support.real_megatron.jobs import with_kernels
 from tests.support.tiny_architectures import ARCHITECTURES, BIAS_RATE, selection_biases
 from tests.train.test_recurrent_layouts import MODELS as RECURRENT
 
@@ -29,6 +31,7 @@ MODELS = {
     **RECURRENT,
 }
 ONE_BY_ONE = ("gpt", "deepseek", "gpt_oss", "delta", "mamba")
+ON_GPU = ("deepseek", "gpt_oss")  # in fp32, where torch takes over from the unfused attention
 LAYOUTS = {
     "gpt.dp": (OLDEST, {"zero": 0}),
     "gpt.cp": (OLDEST, {"cp": 2, "mbs": 2}),
@@ -106,11 +109,11 @@ def learnt(lines):
     return [*figures(lines), *extras]
 
 
-def add_together_and_apart(runs, model, release, data):
+def add_together_and_apart(runs, model, data):
     """No two of the four conversations fit into 20 tokens, and all fit into 64."""
     alike = {"expert_balance_loss": 0, "validation": {"share": 0}, "checkpoints": {"save": False}}
     for name, seq, gbs in (("together", 64, 1), ("apart", 20, 4)):
-        recipe = job(model, 1, release, alike | {"seq": seq, "gbs": gbs})
+        recipe = job(model, 1, OLDEST, alike | {"seq": seq, "gbs": gbs})
         runs.add(f"{model}-{name}", recipe, "steps=2", *data)
 
 
@@ -121,12 +124,18 @@ def four_chats():
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    runs = Runs(tmp_path_factory.mktemp("packs"), release=OLDEST)
+    runs = Runs(tmp_path_factory.mktemp("packs"), "as_on_a_gpu", release=OLDEST)
     mixed = (f"steps={STEPS}", *write_chats(runs.folder / "mixed", mixed_chats()))
     four = write_chats(runs.folder / "four", four_chats())
+    for model in ON_GPU:
+        recipe = replace(job(model, 1, mbs=2), cluster=cluster_of("h100", gpus=1))
+        # In local experts, the fused GLU clamps before it adds the bias.
+        runs.add(f"{model}.gpu", with_kernels(recipe, fused_activation=False), *mixed)
+    runs.start()
+    runs.setups = ()
     for model in ONE_BY_ONE:
         runs.add(model, job(model, 1), *mixed)
-        add_together_and_apart(runs, model, OLDEST, four)
+        add_together_and_apart(runs, model, four)
     validation = {"share": 0.3, "every_steps": 1}
     for gbs, batches in ((1, 4), (4, 1)):
         training = {"gbs": gbs, "lr": 1e-12, "validation": validation | {"batches": batches}}
@@ -155,7 +164,7 @@ def test_conversations_in_one_pack_learn_as_they_do_apart(runs, model):
     assert_alike(runs.metrics(f"{model}-together"), runs.metrics(f"{model}-apart"))
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", [*LAYOUTS, *(f"{x}.gpu" for x in ON_GPU)])
 def test_a_layout_learns_what_one_process_does(runs, name):
     assert "validation_loss" in runs.metrics(name)[-1]
     assert_alike(runs.metrics(name), runs.metrics(name.partition(".")[0]))
