@@ -17,7 +17,9 @@ def folder_name(text: str) -> str:
 
 def default_folder(recipe: Recipe) -> Path:
     model, gpu = folder_name(recipe.model.name), folder_name(recipe.cluster.gpu.name)
-    return DEFAULT_PARENT / f"{model}-{recipe.cluster.gpus}x{gpu}"
+    # A branch must not replace the job of its trunk.
+    branch = f"-from-{recipe.training.first_step}" if recipe.training.branch else ""
+    return DEFAULT_PARENT / f"{model}-{recipe.cluster.gpus}x{gpu}{branch}"
 
 
 def job_folders(name: str) -> list[str]:

@@ -54,9 +54,9 @@ def resumption(saved: Recipe, resumed: Recipe) -> Resumption:
     if len(engines) > 1:
         return Resumption("no", [f"engine={resumed.launch.engine} cannot read their format"])
     if "lora" in (saved.training.mode, resumed.training.mode) and (
-        names := _among(changed, ("training.mode", *_ADAPTERS))
+        other := _among(changed, ("training.mode", *_ADAPTERS))
     ):
-        return Resumption("no", [f"those of LoRA hold only its adapters, and {names} changes them"])
+        return Resumption("no", [f"those of LoRA hold only its adapters, and {other} changes them"])
     is_branch = bool(resumed.training.branch) and "training.branch" in changed
     if is_branch:
         try:

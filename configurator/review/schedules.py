@@ -183,7 +183,7 @@ def schedule_values(flags: Flags, gbs: int, seq: int, *, is_ours: bool) -> dict[
     if steps <= warmup < end:
         _carry(flags, _WARMUP, range(warmup), batches)
     lr, min_lr_fraction = _rate(flags)
-    schedule = {
+    schedule: dict[str, Any] = {
         "warmup_steps": warmup if warmup < steps else steps // 10,
         "decay": "wsd" if decay == "WSD" else decay,
         "min_lr_fraction": min_lr_fraction,

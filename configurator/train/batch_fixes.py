@@ -4,7 +4,10 @@ Jobs carry this file, so it imports only the standard library. See feature_fixes
 """
 
 import importlib
+from collections.abc import Callable
 from typing import Any
+
+Wrap = Callable[[Any, str], Callable[[Callable[..., Any]], None]]
 
 _CALCULATORS = "megatron.core.num_microbatches_calculator"
 
@@ -16,7 +19,7 @@ class _Microbatches(int):
         return not isinstance(other, _Microbatches) and int(self) != other
 
 
-def _go_on_at_larger_batch(training: Any, wrap: Any) -> None:
+def _go_on_at_larger_batch(training: Any, wrap: Wrap) -> None:
     """From 0.20.1 on, Megatron-LM saves and exits with 0 whenever the batch grows.
 
     That is meant for a new start on more GPUs, and would look like the end of the run.
@@ -27,12 +30,12 @@ def _go_on_at_larger_batch(training: Any, wrap: Any) -> None:
         wrap(training, "get_num_microbatches")(lambda original: _Microbatches(original()))
 
 
-def _count_steps_before_start_up(container: Any, wrap: Any) -> None:
+def _count_steps_before_start_up(container: Any, wrap: Wrap) -> None:
     """0.21 counts a run's steps with the global calculator before there is one, and fails."""
 
     @wrap(getattr(container, "PretrainConfigContainer", None), "_resolve_scheduler_step_fields")
     def _(original: Any, self: Any) -> None:
-        calculators = importlib.import_module(_CALCULATORS)
+        calculators: Any = importlib.import_module(_CALCULATORS)
         before = calculators._GLOBAL_NUM_MICROBATCHES_CALCULATOR
         if self.train.step_batch_size_schedule:
             own = container._build_step_batch_size_calculator(self)
@@ -52,7 +55,7 @@ def _calculator_arguments(config: Any) -> dict[str, Any]:
     }
 
 
-def _count_bridge_steps(config: Any, wrap: Any) -> None:
+def _count_bridge_steps(config: Any, wrap: Wrap) -> None:
     """Bridge divides a run's samples by its last batch, and so would end it early."""
 
     @wrap(config.ConfigContainer, "validate")
@@ -73,7 +76,7 @@ def _count_bridge_steps(config: Any, wrap: Any) -> None:
             train.train_iters += 1
 
 
-def _pass_schedule_on(initialize: Any, wrap: Any) -> None:
+def _pass_schedule_on(initialize: Any, wrap: Wrap) -> None:
     """Bridge 0.7 and 0.8 have the key `train.step_batch_size_schedule`, and never read it."""
     configs = []
 

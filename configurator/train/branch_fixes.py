@@ -7,8 +7,11 @@ Jobs carry this file, so it imports only the standard library. See feature_fixes
 
 import math
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+Wrap = Callable[[Any, str], Callable[[Callable[..., Any]], None]]
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 _from_trunk: list[Path] = []  # the checkpoint of this start, until its rate has been compared
@@ -34,21 +37,21 @@ def _choose_checkpoint(checkpoint: Any, last_step: int) -> None:
     _from_trunk[:] = [folder]
 
 
-def _choose_for_megatron_lm(arguments: Any, wrap: Any) -> None:
+def _choose_for_megatron_lm(arguments: Any, wrap: Wrap) -> None:
     @wrap(arguments, "validate_args")
     def _(original: Any, args: Any, *more: Any, **kwargs: Any) -> Any:
         _choose_checkpoint(args, args.exit_interval)
         return original(args, *more, **kwargs)
 
 
-def _choose_for_bridge(config: Any, wrap: Any) -> None:
+def _choose_for_bridge(config: Any, wrap: Wrap) -> None:
     @wrap(config.ConfigContainer, "validate")
     def _(original: Any, self: Any) -> None:
         _choose_checkpoint(self.checkpoint, self.train.exit_interval)
         original(self)
 
 
-def _refuse_jump_of_rate(module: Any, wrap: Any) -> None:
+def _refuse_jump_of_rate(module: Any, wrap: Wrap) -> None:
     """Compare the rate that came with the trunk's optimizer with the one that the branch sets."""
 
     def rates(scheduler: Any) -> list[float]:
@@ -57,7 +60,8 @@ def _refuse_jump_of_rate(module: Any, wrap: Any) -> None:
     @wrap(module.OptimizerParamScheduler, "step")
     def _(original: Any, self: Any, increment: int) -> None:
         if not (_from_trunk and self.num_steps + increment):
-            return original(self, increment)  # type: ignore[no-any-return]
+            original(self, increment)
+            return
         folder, saved = _from_trunk.pop(), rates(self)
         original(self, increment)
         for before, now in zip(saved, rates(self), strict=True):
@@ -67,7 +71,6 @@ def _refuse_jump_of_rate(module: Any, wrap: Any) -> None:
                     f"{folder} was saved at lr {before:.6g}, and the branch would jump to "
                     f"{now:.6g}. Branch from a checkpoint between the warm-up and the decay."
                 )
-        return None
 
 
 FIXES = {

@@ -163,6 +163,16 @@ def test_one_key_branches_a_decay_that_resumes_from_its_trunk(configure, engine,
     assert "schedule.decay_steps sets" in configure(f"{keys}0004500 tokens=9B").err
 
 
+def test_by_default_a_branch_is_written_beside_its_trunk(configure):
+    assert configure(f"{TINY} schedule.decay=wsd schedule.warmup_steps=2").code == 0
+    trunk = Path("generated/llama_tiny-2xcpu")
+    assert (
+        configure(f"recipe={trunk}/recipe.yaml branch={trunk}/checkpoints/step-0000018").code == 0
+    )
+    assert read_recipe(Path(f"{trunk}-from-18")).training.steps == 20
+    assert read_recipe(trunk).training.branch is None
+
+
 def test_a_trial_has_one_batch_and_no_branch():
     growth = {"gbs": 512, "batch_schedule": SCHEDULE, "branch": "trunk/iter_0009000"}
     recipe = recipe_for("llama3_8b", 16)
