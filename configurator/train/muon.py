@@ -63,7 +63,7 @@ class _Matrix(NamedTuple):
     def own_part(self, whole: torch.Tensor) -> torch.Tensor:
         if self.split_axis is None:
             return whole
-        return whole.chunk(self.group.size(), self.split_axis)[self.group.rank()]
+        return whole.chunk(self.group.size(), self.split_axis)[int(self.group.rank())]
 
 
 def _matrix(name: str, weight: Weight, master: torch.Tensor, model: Model) -> _Matrix:
@@ -138,9 +138,10 @@ class Muon:
     @torch.no_grad()
     def step(self) -> tuple[bool, float, None]:
         """Update the weights from their `main_grad`, and return the gradients' norm."""
-        for weight, master in self._masters:
-            master.grad = weight.tensor.main_grad.float()  # type: ignore[attr-defined]
-        norm = self._clip_gradients()
+        gradients = [vars(weight.tensor)["main_grad"].float() for weight, _ in self._masters]
+        norm = self._clip(gradients)
+        for (_, master), gradient in zip(self._masters, gradients, strict=True):
+            master.grad = gradient
         self._adam.step()
         for matrix in self._matrices.values():
             self._update(matrix)
@@ -151,17 +152,17 @@ class Muon:
             self._send_to_replicas()
         return True, norm, None
 
-    def _clip_gradients(self) -> float:
+    def _clip(self, gradients: Sequence[torch.Tensor]) -> float:
         """Clip Muon's and AdamW's gradients by one norm, to which each weight adds once."""
         squares = torch.zeros((), dtype=torch.float64, device=torch.cuda.current_device())
-        for weight, master in self._masters:
+        for (weight, _), gradient in zip(self._masters, gradients, strict=True):
             if weight.is_mine and not weight.is_copy:
-                squares += torch.linalg.vector_norm(master.grad).square()
+                squares += torch.linalg.vector_norm(gradient).square()
         dist.all_reduce(squares)
         norm, limit = math.sqrt(squares), self._settings.clip_grad
         if 0 < limit < norm + _CLIP_EPSILON:
-            for _, master in self._masters:
-                master.grad *= limit / (norm + _CLIP_EPSILON)  # type: ignore[operator]
+            for gradient in gradients:
+                gradient.mul_(limit / (norm + _CLIP_EPSILON))
         return norm
 
     def _update(self, matrix: _Matrix) -> None:
@@ -171,7 +172,7 @@ class Muon:
         direction = matrix.whole(gradient.lerp(matrix.momentum, muon.MOMENTUM))
         rows, columns = direction.shape
         sizes = matrix.fused_rows or (rows,)
-        for block in direction.view(-1, sum(sizes), columns).split(sizes, dim=1):
+        for block in direction.view(-1, sum(sizes), columns).split_with_sizes(sizes, dim=1):
             update = orthogonalized(block.reshape(-1, columns), self._dtype)
             block.copy_(update.view_as(block)).mul_(muon.UPDATE_RMS * max(update.shape) ** 0.5)
         matrix.master.mul_(1 - lr * decay).add_(matrix.own_part(direction), alpha=-lr)

@@ -37,11 +37,12 @@ def _keep_soap_importable(muon_package: Any, wrap: Any) -> None:
 
 
 def _leave_to_adam(owner: Any, wrap: Any, part: str = "") -> None:
-    @wrap(owner, "__init__")
-    def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    def build(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         for parameter in self.get_submodule(part).parameters():
             parameter.is_embedding_or_output_parameter = True  # the one mark that all releases read
+
+    wrap(owner, "__init__")(build)
 
 
 def _mark_embeddings(embeddings: Any, wrap: Any) -> None:

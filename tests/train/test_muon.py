@@ -78,6 +78,11 @@ def job(name, ranks=1, precision="fp32", *, save=True, **layout):
     return recipe
 
 
+def with_adamw(recipe):
+    optimizer = replace(recipe.training.optimizer, name="adamw")
+    return replace(recipe, training=replace(recipe.training, optimizer=optimizer))
+
+
 def start(runs):
     script = Path(many_runs.__file__).with_name("muon_rank.py")
     with mock.patch.object(many_runs, "RANK_SCRIPT", str(script)):
@@ -96,6 +101,9 @@ def oldest(tmp_path_factory):
     for name, (saving, resuming) in RESUMES.items():
         runs.add(f"{name}-1", job(name, 2, **saving), "steps=1")
         runs.add(name, job(name, 2, **resuming), steps, f"resume={runs.folder / name}-1")
+    runs.add("adamw-1", with_adamw(job("llama", 2)), "steps=1")
+    afresh = f"resume={runs.folder}/adamw-1", "load_optimizer=false"
+    runs.add("switched", job("llama", 2), steps, *afresh)
     runs.add("bf16", job("llama", 2, "bf16"), steps)
     runs.add("bf16-1", job("llama", 2, "bf16"), "steps=1")
     runs.add("bf16-on", job("llama", 2, "bf16", zero=0), steps, f"resume={runs.folder}/bf16-1")
@@ -178,6 +186,15 @@ def test_a_resume_on_the_same_ranks_is_bit_for_bit(oldest, resumed, whole):
     found, expected = stored(oldest.folder / resumed), stored(oldest.folder / whole)
     assert found.keys() == expected.keys()
     assert [key for key in expected if not found[key].equal(expected[key])] == []
+
+
+def test_another_optimizer_goes_on_only_without_the_state(oldest, configure):
+    folder = oldest.folder
+    for saved, resumed in (("adamw-1", "llama"), ("llama", "adamw-1")):
+        result = configure(f"train recipe={folder / resumed}.yaml resume={folder / saved} out=new")
+        assert result.code and "load_optimizer=false" in result.err
+    assert [line["step"] for line in oldest.metrics("switched")] == [2, 3]
+    assert stored(folder / "switched").keys() == stored(folder / "llama").keys()
 
 
 def test_only_the_layers_matrices_have_a_momentum(oldest):
