@@ -143,7 +143,9 @@ def _path_warnings(recipe: Recipe) -> list[str]:
             "volume there, they will be lost with the pods."
         )
     paths = [("data", source.path) for source in training.data]
-    paths += [(key, path) for key in ("init", "data_cache") if (path := getattr(training, key))]
+    paths += [
+        (key, path) for key in ("init", "branch", "data_cache") if (path := getattr(training, key))
+    ]
     if tokenizer and containers.is_path(tokenizer):
         paths.append(("tokenizer", tokenizer))
     lead = "Not on any of mounts, so the image or the runtime must provide it"

@@ -48,6 +48,7 @@ def s3_warnings(recipe: Recipe) -> list[str]:
         "data": [source.path for source in training.data],
         "tokenizer": [training.tokenizer],
         "init": [training.init],
+        "branch": [training.branch],
         "checkpoints": [training.checkpoints.folder],
         "megatron_path": [recipe.launch.megatron_path],
     }

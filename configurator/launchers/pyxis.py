@@ -12,6 +12,7 @@ from configurator.engines.initial_weights import starts_from_weights
 from configurator.errors import shown
 from configurator.launchers import containers
 from configurator.launchers.shell import quoted
+from configurator.recipes.branching import trunk_folder
 from configurator.recipes.schema import Launch, Recipe
 
 # Code below these is the image's, such as /opt/Megatron-Bridge, whatever the host has there.
@@ -124,6 +125,7 @@ def _named_paths(recipe: Recipe, command: Command | None) -> Iterator[tuple[str,
     training = recipe.training
     read = [source.path.removesuffix(".bin").removesuffix(".idx") for source in training.data]
     read += filter(None, (training.tokenizer, training.init))
+    read += [trunk_folder(training.branch)] if training.branch else []
     script = recipe.launch.entrypoint
     is_run = command and command.entry_point in (script, f"./{script}")
     if script and is_run and not script.startswith(_SOFTWARE_FOLDERS):

@@ -10,8 +10,11 @@ import importlib
 import itertools
 import re
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+Wrap = Callable[[Any, str], Callable[[Callable[..., Any]], None]]
 
 _keys = importlib.import_module(f"{__package__}.checkpoint_keys".lstrip("."))
 _OF_THE_MODEL = ("embedding.", "encoder.", "decoder.", "output_layer.")
@@ -122,7 +125,7 @@ def _completed(common: dict[str, Any]) -> dict[str, Any]:
     return common
 
 
-def _load_any_names(package: Any, wrap: Any) -> None:
+def _load_any_names(package: Any, wrap: Wrap) -> None:
     @wrap(package, "load_common_state_dict")
     def _common(original: Any, *args: Any, **kwargs: Any) -> Any:
         return _completed(original(*args, **kwargs))
@@ -143,7 +146,7 @@ def _load_any_names(package: Any, wrap: Any) -> None:
         return loaded
 
 
-def _hide_padded_vocabulary(language_module: Any, wrap: Any) -> None:
+def _hide_padded_vocabulary(language_module: Any, wrap: Wrap) -> None:
     """Keep the rows that pad the vocabulary out of the softmax.
 
     Their logit is 0. Weights that never saw them may give every real token a far lower one.
@@ -158,7 +161,7 @@ def _hide_padded_vocabulary(language_module: Any, wrap: Any) -> None:
         return original(self, labels, logits, *args, **kwargs)
 
 
-def _pad_vocabulary_on_one_rank(param_mapping: Any, wrap: Any) -> None:
+def _pad_vocabulary_on_one_rank(param_mapping: Any, wrap: Wrap) -> None:
     """Bridge pads Hugging Face's vocabulary only while it splits it, and so not at tp=1."""
 
     @wrap(param_mapping.ColumnParallelMapping, "hf_to_megatron")

@@ -65,6 +65,7 @@ def _patch_start_up() -> None:
     # There is no kernel to build or warm up, no GPU memory to report, and nowhere to move a model.
     initialize._compile_dependencies = _nothing
     training.set_jit_fusion_options = training.report_memory = _nothing
+    training.warmup_training_kernels = _nothing
     mock.patch.object(torch.nn.Module, "cuda", lambda module, *_, **__: module).start()
 
 

@@ -343,3 +343,14 @@ def test_an_export_from_the_launch_script_keeps_the_weights(plan, configure, job
     assert configure("export recipe=job/launch.sh out=copy").code == 0
     for name in ("convert_weights.json", "megatron_fixes/sitecustomize.py"):
         assert Path("copy", name).read_text() == Path("job", name).read_text()
+
+
+def test_a_branch_reads_its_trunk_and_not_the_first_weights(plan, configure, launch):  # noqa: F811
+    branch = f"{LM} training.schedule.decay=wsd branch=/runs/trunk/iter_0002000"
+    plan(f"{branch} launcher=slurm image=trainer")
+    assert "reads /runs/trunk\n" in Path("job/job.sbatch").read_text()
+    assert "--pretrained-checkpoint" not in launch()["argv"]
+    assert Path("job/megatron_fixes/vocab_size.txt").exists()  # its loss goes on as the trunk's
+    site = [f"{key}={value}" for key, value in SITE.items()]
+    refused = configure(f"{branch} cluster=p5 launcher=sagemaker", *site)
+    assert "launcher=sagemaker has no branch=" in refused.err

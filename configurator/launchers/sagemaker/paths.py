@@ -59,6 +59,8 @@ def path_refusals(recipe: Recipe) -> list[str]:
     if not checkout.startswith("/"):  # not in the image
         in_s3.append(("megatron_path", checkout))
     refusals = [x for key, path in in_s3 if path for x in _uri_refusals(key, path, path)]
+    if training.branch:
+        refusals.append("launcher=sagemaker has no branch=. Use torchrun, slurm or kubeflow")
     if launch.bucket:
         longest = bundle_uri(replace(recipe, launch=replace(launch, job_name="x" * 63)))
         refusals += _uri_refusals("bucket", launch.bucket, longest)
