@@ -100,11 +100,7 @@ class Conversion:
             )
 
     def _original(self, name: str) -> torch.Tensor | None:
-        if (stored := self._originals.get(name)) is None:
-            return None
-        with safe_open(stored.file, framework="pt") as file:
-            tensor: torch.Tensor = file.get_tensor(name)
-        return tensor
+        return _values_of(self._originals[name]) if name in self._originals else None
 
     def _parts(self) -> Iterator[tuple[Part, torch.Tensor]]:
         return stored_parts(self._export, self._weights.read, self._original)
@@ -175,7 +171,7 @@ class Conversion:
                 writer.write(part.name, values, part.at)
                 advance(values.nbytes)
             for name in self._export.carried:
-                writer.write(name, self._original(name))
+                writer.write(name, _values_of(self._originals[name]))
                 advance(entries[name].nbytes)
         writer.require_complete()
 
@@ -188,6 +184,12 @@ def _tensors_at_hand(origin: Origin | None) -> dict[str, Stored]:
         if {*stored_tensors(origin.tensors[0].file, origin.folder)} == {*origin.tensors}:
             return {tensor.name: tensor for tensor in origin.tensors}
     return {}
+
+
+def _values_of(stored: Stored) -> torch.Tensor:
+    with safe_open(stored.file, framework="pt") as file:
+        tensor: torch.Tensor = file.get_tensor(stored.name)
+    return tensor
 
 
 def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

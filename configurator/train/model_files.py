@@ -80,7 +80,7 @@ def _loaded(name: str, title: str, vocab: int) -> Any:
     if (size := max(tokenizer.get_vocab().values()) + 1) > vocab:
         raise InputError(
             f"{title} has {size:,} tokens, and the model only {vocab:,}. Set tokenizer= to the "
-            "one that it was trained with."
+            "one that it was trained with, or tokenizer=null to write none."
         )
     return tokenizer
 
