@@ -71,7 +71,7 @@ class TorchAttention(nn.Module):
             key, value = _whole_sequence(key, group), _whole_sequence(value, group)
         is_plain = group.size() == 1 and self.keys_before is None and self.softmax_offset is None
         if self.causal and attention_bias is None and not is_plain:
-            return self._in_blocks(query, key, value, group, len(key))
+            return self._in_blocks(query, key, value, group)
         mask = None if attention_mask is None else ~attention_mask
         if attention_bias is not None:
             if self.causal:
@@ -107,12 +107,18 @@ class TorchAttention(nn.Module):
         return torch.cat(outputs)[:, 0]
 
     def _in_blocks(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, group: Any, longest: int
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        group: Any,
+        longest: int | None = None,
     ) -> torch.Tensor:
         """Attend a block of queries at a time, so that no mask grows with the square of seq.
 
         All sequences of up to `longest` tokens take their masks from one tensor.
         """
+        longest = longest or len(key)
         reach = longest if self.keys_before is None else min(self.keys_before, longest)
         pieces = _pieces_of(group.rank(), group.size()) if group.size() > 1 else (0,)
         length = len(query) // len(pieces)
