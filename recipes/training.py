@@ -152,11 +152,8 @@ class Training(Checked):
 
     def check_length(self) -> None:
         """Refuse a warm-up, a decay or a branch that does not fit into the run."""
-        warmup_steps, step, trunk_steps = (
-            self.schedule.warmup_steps,
-            self.first_step,
-            self.trunk_steps,
-        )
+        warmup_steps = self.schedule.warmup_steps
+        step, trunk_steps = self.first_step, self.trunk_steps
         if self.branch and not warmup_steps <= step <= trunk_steps:
             raise FieldError(
                 f"branch is at step {step:,}, but must lie between the end of the warm-up, at "

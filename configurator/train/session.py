@@ -149,7 +149,9 @@ def _trunk_checkpoint(recipe: Recipe, checkpoints: Path, elsewhere: str) -> Chec
     if found.folder.parent.resolve() == checkpoints.resolve():
         raise InputError(f"The branch would save into its trunk, {checkpoints}. {elsewhere}.")
     require_same_model(found, recipe.model)
-    require_stable_trunk(found.recipe.training, training)
+    trunk = found.recipe.training
+    # The trunk may have been made longer since. Our order of data does not depend on that.
+    require_stable_trunk(trunk, replace(training, tokens=trunk.tokens))
     # Steps that fp16 skipped must not keep the decay from reaching its end.
     return found._replace(progress=replace(found.progress, schedule_steps=found.progress.step))
 

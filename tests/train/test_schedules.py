@@ -122,6 +122,8 @@ def test_overwrite_never_lets_a_branch_replace_its_trunk(runs):
 def test_a_stable_run_can_be_made_longer(runs):
     options = Options(out=runs.folder / "new", resume=str(saved(runs, 9)))
     assert session_of(changed(TRUNK, tokens=200 * SEQ), options).start.samples == 72
+    earlier = changed(TRUNK, tokens=200 * SEQ, branch=str(saved(runs, 6)))
+    assert session_of(earlier, Options(out=runs.folder / "new")).start.samples == 36
 
 
 def test_the_scheduler_follows_any_recipe_from_any_step():
