@@ -199,8 +199,8 @@ def test_megatron_args_are_the_same_under_both_engines(planned):
     assert "seq_aux_loss" in ours[0]["megatron_args"]
 
 
-@pytest.mark.parametrize("line", ["model=t5_220m model.decoder_layers=6", "model=gpt3_126m init=w"])
-def test_what_only_our_trainer_runs(planned, line):
+def test_what_only_our_trainer_runs(planned):
+    line = "model=t5_220m model.decoder_layers=6"
     assert planned(line)[1]["candidates"][0]["megatron_args"] is None
     assert Path("job/launch.sh").exists()
     _, document = planned(f"{line} engine=megatron-lm")

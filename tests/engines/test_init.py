@@ -14,6 +14,7 @@ import yaml
 
 from configurator.engines.convert_weights import INIT_VARIABLE, TRACKER
 from configurator.files.reading import escape_interpolations
+from configurator.files.recipe_file import read_recipe
 from tests.launchers.test_containers import run_job  # noqa: F401
 from tests.launchers.test_kubeflow import carried_files
 from tests.launchers.test_launch_script import TEXTS, after, launch  # noqa: F401
@@ -346,7 +347,7 @@ def test_an_export_from_the_launch_script_keeps_the_weights(plan, configure, job
 
 
 def test_a_branch_reads_its_trunk_and_not_the_first_weights(plan, configure, launch):  # noqa: F811
-    branch = f"{LM} training.schedule.decay=wsd branch=/runs/trunk/iter_0002000"
+    branch = f"{LM} training.schedule.decay=wsd branch=/runs/trunk/iter_0000050"
     plan(f"{branch} launcher=slurm image=trainer")
     assert "reads /runs/trunk\n" in Path("job/job.sbatch").read_text()
     assert "--pretrained-checkpoint" not in launch()["argv"]
@@ -354,3 +355,11 @@ def test_a_branch_reads_its_trunk_and_not_the_first_weights(plan, configure, lau
     site = [f"{key}={value}" for key, value in SITE.items()]
     refused = configure(f"{branch} cluster=p5 launcher=sagemaker", *site)
     assert "launcher=sagemaker has no branch=" in refused.err
+
+
+def test_a_newer_model_with_init_stays_with_our_trainer_and_can_be_exported(configure):
+    plan = configure("model=deepseek_tiny gpus=2 top=1 init=/elsewhere out=job format=json").json
+    assert read_recipe(Path("job")).launch.engine == "megatron-core"
+    assert after(plan["candidates"][0]["megatron_args"], "--pretrained-checkpoint") == "/elsewhere"
+    assert configure("export recipe=job engine=megatron-lm out=copy").code == 0
+    assert Path("copy/convert_weights.py").exists()
