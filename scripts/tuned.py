@@ -16,7 +16,8 @@ from configurator.errors import ConfiguratorError
 from configurator.measurements.prediction import Predictor
 from configurator.measurements.runs import Run
 from configurator.megatron.releases import OLDEST
-from configurator.planning.request import Request, attempt
+from configurator.planning.attempts import attempt
+from configurator.planning.request import Request
 from configurator.recipes.layout import LIBRARIES
 from configurator.recipes.schema import Kernels, Launch, Layout, Recipe
 

@@ -29,7 +29,8 @@ from configurator.layouts.rules import data_parallel
 from configurator.megatron.releases import AUTO
 from configurator.planning.planner import within_budget
 from configurator.planning.ranking import Top
-from configurator.planning.request import MAX_DAYS, SIZINGS, Request, resolve, with_launch
+from configurator.planning.request import MAX_DAYS, SIZINGS, Request
+from configurator.planning.resolving import resolve, with_launch
 from configurator.recipes.family import Family, Preset
 from configurator.recipes.hardware import cluster_with
 from configurator.recipes.limits import Rate

@@ -14,7 +14,7 @@ from configurator.cli.made_by import MEASURED
 from configurator.engines.command import RECIPE_NAME, SCRIPT_NAME
 from configurator.errors import InputError
 from configurator.launchers.sagemaker.paths import BUNDLE_NAME
-from configurator.planning.request import with_launch
+from configurator.planning.resolving import with_launch
 from configurator.recipes.schema import Recipe
 from configurator.review.launch_text import bundled_texts, text_or_empty
 

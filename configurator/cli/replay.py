@@ -17,9 +17,9 @@ from configurator.errors import InputError, shown
 from configurator.files.manifest import REQUEST_NAME
 from configurator.files.reading import path_exists
 from configurator.files.request_file import StoredRequest
+from configurator.planning.attempts import recipe_as_planned
 from configurator.planning.differences import LAYOUT, Differences, departures, is_among
 from configurator.planning.planner import within_budget
-from configurator.planning.request import recipe_as_planned
 from configurator.recipes.schema import Recipe
 
 OF_ONE_COMMAND = ("out", "overwrite", "format", "explain", "objective")  # no folder remembers them

@@ -12,10 +12,10 @@ from configurator.files.manifest import REQUEST_NAME
 from configurator.files.recipe_file import read_recipe
 from configurator.files.request_file import read_request
 from configurator.launchers.shell import quoted
+from configurator.planning.attempts import attempt, days_if_late
 from configurator.planning.check import judge
 from configurator.planning.differences import LAYOUT, Differences
 from configurator.planning.ranking import Candidate, Plan
-from configurator.planning.request import attempt, days_if_late
 from configurator.planning.updating import request_for
 from configurator.report.recipe_diff import value_text
 from configurator.report.tables import figure, percent

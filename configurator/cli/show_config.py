@@ -15,7 +15,7 @@ from configurator.files.recipe_file import unresolved_yaml_text
 from configurator.layouts.columns import AXES
 from configurator.layouts.pins import NONE_WORDS
 from configurator.planning.planner import within_budget
-from configurator.planning.request import resolve
+from configurator.planning.resolving import resolve
 from configurator.recipes.kernels import kernels_of
 
 

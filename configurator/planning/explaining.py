@@ -9,8 +9,10 @@ import numpy as np
 from configurator.cost.job import GIB
 from configurator.layouts.columns import Layouts
 from configurator.layouts.rules import data_parallel
+from configurator.planning.attempts import attempt
 from configurator.planning.ranking import Candidate, Plan
-from configurator.planning.request import Request, attempt, resolve
+from configurator.planning.request import Request
+from configurator.planning.resolving import resolve
 from configurator.recipes.schema import Layout
 
 MOST_COUNTED = 200_000  # layouts; beyond about this many, a sample stands for them

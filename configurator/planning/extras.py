@@ -13,10 +13,11 @@ from configurator.engines.megatron_models import on_release
 from configurator.errors import InputError
 from configurator.layouts.dispatchers import usable_libraries
 from configurator.megatron.releases import NEWEST, releases_from, series
+from configurator.planning.attempts import faster_plan
 from configurator.planning.differences import FP8_RECIPE
 from configurator.planning.fixes import STATE_KEYS, Option, runs_as_well, with_training
 from configurator.planning.ranking import Candidate, candidate_of
-from configurator.planning.request import Request, faster_plan
+from configurator.planning.request import Request
 from configurator.recipes.kernels import kernels_of, precision_refusals
 from configurator.recipes.schema import FP8_RECIPES, QUANTIZED_PRECISIONS, Recipe
 

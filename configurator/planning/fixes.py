@@ -16,15 +16,10 @@ from configurator.layouts.pins import RECOMPUTE_DETAILS, pin_text, set_axes, wit
 from configurator.layouts.space import divisors
 from configurator.megatron.releases import releases_from, series
 from configurator.planning.as_launched import room_text
+from configurator.planning.attempts import attempt, days_if_late, stated_rate_days
 from configurator.planning.ranking import Candidate, recipe_of
-from configurator.planning.request import (
-    MAX_DAYS,
-    Request,
-    attempt,
-    days_if_late,
-    resolve,
-    stated_rate_days,
-)
+from configurator.planning.request import MAX_DAYS, Request
+from configurator.planning.resolving import resolve
 from configurator.planning.search import Search
 from configurator.recipes.batch_schedule import batch_schedule_text
 from configurator.recipes.kernels import kernels_of

@@ -13,17 +13,12 @@ from configurator.launchers import refusals_of, support_of
 from configurator.layouts.columns import AXES
 from configurator.layouts.pins import read_libraries, read_pins
 from configurator.megatron.releases import AUTO
+from configurator.planning.attempts import attempt, days_if_late, stated_rate_days
 from configurator.planning.batches import BATCH_TOLERANCE, even_batch
 from configurator.planning.fixes import lateness, refusal
 from configurator.planning.ranking import DEFAULT_TOP, Plan, Top
-from configurator.planning.request import (
-    Request,
-    attempt,
-    days_if_late,
-    resolve,
-    stated_rate_days,
-    tokens_ratio,
-)
+from configurator.planning.request import Request
+from configurator.planning.resolving import resolve, tokens_ratio
 from configurator.planning.scaling import with_fewest_nodes
 from configurator.recipes.family import Family
 from configurator.recipes.schema import Recipe

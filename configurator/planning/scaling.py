@@ -5,16 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from configurator.errors import InputError, NoPlanError
+from configurator.planning.attempts import attempt, days_if_late, stated_rate_days
 from configurator.planning.fixes import MOST_GPUS_SUGGESTED, refusal, why_no_plan
 from configurator.planning.ranking import Candidate, Plan
-from configurator.planning.request import (
-    Request,
-    attempt,
-    days_if_late,
-    resolve,
-    stated_rate_days,
-    tokens_ratio,
-)
+from configurator.planning.request import Request
+from configurator.planning.resolving import resolve, tokens_ratio
 from configurator.planning.search import Search
 from configurator.recipes.batch_schedule import samples_in
 from configurator.recipes.schema import MAX_GPUS, Cluster

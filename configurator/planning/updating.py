@@ -8,12 +8,13 @@ from configurator.errors import NoPlanError
 from configurator.layouts.columns import AXES
 from configurator.layouts.pins import Pins
 from configurator.layouts.rules import data_parallel
+from configurator.planning.attempts import attempt, days_if_late
 from configurator.planning.check import judge
 from configurator.planning.differences import departures, with_padding_of
 from configurator.planning.fixes import lateness
 from configurator.planning.planner import answer
 from configurator.planning.ranking import Candidate, Plan
-from configurator.planning.request import Request, attempt, days_if_late
+from configurator.planning.request import Request
 from configurator.recipes.layout import LIBRARIES
 from configurator.recipes.schema import Recipe
 

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from configurator.layouts.pins import Pins
 from configurator.layouts.space import FEATURE_AXES
+from configurator.planning.attempts import attempt
 from configurator.planning.planner import answer
-from configurator.planning.request import Request, attempt
+from configurator.planning.request import Request
 from configurator.recipes.schema import Layout, Recipe
 from configurator.tune.layout_names import with_named_layout
 from configurator.tune.records import Option

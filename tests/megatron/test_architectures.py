@@ -8,7 +8,8 @@ import pytest
 from configurator.engines.megatron_models import on_release
 from configurator.files.recipe_file import read_recipe
 from configurator.launchers import support_of
-from configurator.planning.request import Request, resolve
+from configurator.planning.request import Request
+from configurator.planning.resolving import resolve
 from configurator.recipes.catalog import PRESET_FAMILIES
 from configurator.recipes.hardware import cluster_of
 from configurator.recipes.kernels import kernels_of

@@ -26,7 +26,7 @@ from configurator.launchers import launch_files, launch_hint, require_expressibl
 from configurator.planning.as_launched import start_warnings
 from configurator.planning.check import Verdict, judge
 from configurator.planning.ranking import Candidate
-from configurator.planning.request import with_launch
+from configurator.planning.resolving import with_launch
 from configurator.recipes.schema import Recipe
 
 

@@ -16,11 +16,11 @@ from configurator.files.recipe_file import recipe_text
 from configurator.files.tables import csv_text, json_text
 from configurator.files.writing import write_folder
 from configurator.launchers import launch_files, support_of
+from configurator.planning.attempts import stated_rate_days
 from configurator.planning.explaining import census_of, explain
 from configurator.planning.extras import Extra, extras_of
 from configurator.planning.planner import answer, within_budget
 from configurator.planning.ranking import Plan
-from configurator.planning.request import stated_rate_days
 from configurator.planning.scaling import scaling_around
 from configurator.recipes.schema import Recipe
 from configurator.report import REPORT_NAME

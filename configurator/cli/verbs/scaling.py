@@ -20,8 +20,8 @@ from configurator.cli.verbs.plan import write_plan
 from configurator.errors import InputError, NoPlanError, shown
 from configurator.files.tables import csv_text, json_text
 from configurator.files.writing import check_writable, write_folder
+from configurator.planning.attempts import attempt
 from configurator.planning.planner import within_budget
-from configurator.planning.request import attempt
 from configurator.planning.scaling import ScalingPoint, point_of, with_efficiencies
 from configurator.report import REPORT_NAME
 from configurator.report.plan_data import WrittenPlan

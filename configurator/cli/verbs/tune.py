@@ -18,7 +18,7 @@ from configurator.engines.command import RECIPE_NAME
 from configurator.errors import InputError, shown
 from configurator.files.reading import user_path
 from configurator.planning.planner import within_budget
-from configurator.planning.request import resolve
+from configurator.planning.resolving import resolve
 from configurator.report.tuning import (
     NO_LOG,
     Tuning,
