@@ -37,14 +37,14 @@ MAY_IMPORT = {
     "shell": "files",
     "review": "engines files launchers layouts megatron secrets shell",
     "planning": "chats cost engines files huggingface launchers layouts megatron.releases "
-    "megatron.support review sizing",
+    "review sizing",
     "tune": "cost engines files launchers layouts measurements megatron planning review "
     "shell.launch_line",
     "report": "blocks.lora_targets cost engines files launchers layouts megatron.releases "
     "planning sizing tune",
     # It ends by comparing the run with the plan's prediction.
     "train": "chats cost.calibration files huggingface megatron planning.initial_weights "
-    "planning.ranking planning.resuming planning.schedules report.progress",
+    "planning.ranking planning.schedules report.progress",
     "examples": "",
     "cli": "cost engines files huggingface launchers layouts measurements megatron planning "
     "report review secrets shell.launch_line sizing train tune",

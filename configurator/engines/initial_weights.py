@@ -41,7 +41,7 @@ def init_fixes(recipe: Recipe) -> tuple[str, ...]:
     return ("init_fixes",) if _has_trained_weights(recipe) else ()
 
 
-def _inexact_sources(recipe: Recipe) -> dict[str, str]:
+def inexact_sources(recipe: Recipe) -> dict[str, str]:
     """Say, by who wrote them, why weights would compute something else under this engine."""
     own, reasons = engine_for(recipe).support(recipe).substitutions, {}
     theirs: dict[str, tuple[str, ...]] = {convert_weights.HUGGING_FACE: ()}
@@ -50,7 +50,9 @@ def _inexact_sources(recipe: Recipe) -> dict[str, str]:
         theirs[engine] = engine_for(there).support(there).substitutions
     for writer, shared in theirs.items():
         if change := next((x for x in own if x not in shared), None):
-            reason = f"this engine trains with {change}, so they would compute something else."
+            reason = (
+                f"this engine trains with {change}, so the weights would compute something else."
+            )
             reasons[writer] = " ".join([reason, *exact_release_hints(recipe)])
     return reasons
 
@@ -67,7 +69,7 @@ def _script_settings(recipe: Recipe) -> dict[str, Any]:
         "checkpoints": None if isinstance(folder, Under) else folder,
         "checkpoints_beside": folder.name if isinstance(folder, Under) else None,
         "cache": training.data_cache,
-        "inexact": _inexact_sources(recipe),
+        "inexact": inexact_sources(recipe),
         "model": asdict(recipe.model),
     }
 

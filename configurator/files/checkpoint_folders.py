@@ -22,7 +22,8 @@ POINTER_FILE = "checkpoints.txt"
 EXAMPLES_POINTER_FILE = "latest.json"  # among the checkpoints of the example scripts
 # These change neither the weights' meaning nor what the model computes from them.
 FREE_MODEL_FIELDS = ("name", "family", "padded_vocab", "dropout", "attention_dropout", "init_std")
-FIXED_IN_A_RUN = ("data", "init", "seed")  # with others, a start goes on only if told to
+# With another of these, our trainer goes on from a checkpoint only if it is named by resume=.
+FIXED_IN_A_RUN = ("data", "init", "seed", "mode", "branch")
 
 
 @dataclass(frozen=True, kw_only=True)

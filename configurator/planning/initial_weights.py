@@ -6,7 +6,7 @@ from pathlib import Path
 from configurator.engines import engine_for
 from configurator.engines.command import RECIPE_NAME
 from configurator.engines.convert_weights import HUGGING_FACE, UnusableError, find_weights
-from configurator.engines.initial_weights import CONVERSION_NOTE, weights_here
+from configurator.engines.initial_weights import CONVERSION_NOTE, inexact_sources, weights_here
 from configurator.errors import InputError, shown
 from configurator.files.checkpoint_folders import (
     Checkpoint,
@@ -22,7 +22,6 @@ from configurator.huggingface.weight_files import (
     check_for_transformers,
     check_weights,
 )
-from configurator.megatron.support import exact_release_hints
 from configurator.recipes.init_changes import change_warnings
 from configurator.recipes.schema import Recipe
 
@@ -46,18 +45,9 @@ def initial_weights(recipe: Recipe) -> Checkpoint | Path | None:
                 f"init={shown(init, 200)} is a checkpoint of engine={other.writer}, which our "
                 f"trainer does not read. Use engine={other.writer}."
             )
-    if reason := _why_inexact(recipe):
+    if reason := inexact_sources(recipe).get(HUGGING_FACE):
         raise InputError(f"init={shown(init, 200)} cannot be loaded: {reason}")
     return user_path(init)
-
-
-def _why_inexact(recipe: Recipe) -> str | None:
-    """Return why weights from elsewhere would compute something else under the recipe's engine."""
-    if not (substitutions := engine_for(recipe).support(recipe).substitutions):
-        return None
-    change = substitutions[0]
-    reason = f"this engine trains with {change}, so those weights would compute something else."
-    return " ".join([reason, *exact_release_hints(recipe)])
 
 
 def _is_loaded_by_us(recipe: Recipe) -> bool:
@@ -115,7 +105,7 @@ def require_loadable(recipe: Recipe) -> list[str]:
         return []
     if not path_exists(init):
         warnings = [f"init={shown(init, 200)} is not on this machine, so it was not checked."]
-        if recipe.launch.runs_megatron and (reason := _why_inexact(recipe)):
+        if recipe.launch.runs_megatron and (reason := inexact_sources(recipe).get(HUGGING_FACE)):
             warnings.append(f"The job will refuse Hugging Face weights: {reason}")
         return warnings
     folder = user_path(init)

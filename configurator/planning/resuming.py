@@ -10,8 +10,6 @@ from configurator.planning.differences import Differences, differences, is_among
 from configurator.planning.schedules import jump_of_rate, require_stable_trunk
 from configurator.recipes.schema import Recipe
 
-# With another of these, our trainer goes on from a checkpoint only if it is named by resume=.
-FIXED_IN_OUR_RUNS = (*FIXED_IN_A_RUN, "mode", "branch")
 # Megatron's buckets hold 40M parameters, or 1M for each rank that reduces them if that is more.
 _RANKS_OF_SMALLEST_BUCKET = 40
 AXES_OF_OPTIMIZER_STATE = ("tp", "pp", "vpp", "ep", "etp", "zero")
@@ -108,7 +106,7 @@ def _under_our_trainer(saved: Recipe, resumed: Recipe, changed: Differences) -> 
     if saved.training.optimizer.name != resumed.training.optimizer.name:
         step = "another optimizer has no state there, so add resume= and load_optimizer=false"
         return Resumption("with_steps", [step])
-    if fixed := _among(changed, [f"training.{name}" for name in FIXED_IN_OUR_RUNS]):
+    if fixed := _among(changed, [f"training.{name}" for name in FIXED_IN_A_RUN]):
         return Resumption("with_steps", [f"with another {fixed}, name them with resume="])
     return Resumption("yes")
 

@@ -8,6 +8,7 @@ from configurator.fields import value_at
 from configurator.files.checkpoint_folders import (
     DEFAULT_FOLDER,
     EXAMPLES_POINTER_FILE,
+    FIXED_IN_A_RUN,
     Checkpoint,
     Progress,
     find_checkpoint,
@@ -16,7 +17,6 @@ from configurator.files.checkpoint_folders import (
 )
 from configurator.files.reading import path_exists, user_path
 from configurator.planning.initial_weights import initial_weights
-from configurator.planning.resuming import FIXED_IN_OUR_RUNS
 from configurator.planning.schedules import jump_of_rate, require_stable_trunk
 from configurator.recipes.schema import Recipe
 
@@ -121,7 +121,7 @@ def _checkpoint_to_resume(
             f"{now.optimizer.name}. Add resume={found.folder} load_optimizer=false to keep only "
             f"its weights and its place, or set training.optimizer.name={before.optimizer.name}."
         )
-    changed = [x for x in FIXED_IN_OUR_RUNS if value_at(before, x) != value_at(now, x)]
+    changed = [x for x in FIXED_IN_A_RUN if value_at(before, x) != value_at(now, x)]
     if changed and not options.resume:
         raise InputError(
             f"{checkpoints} holds a run with another {changed[0]}. {elsewhere}, add "
