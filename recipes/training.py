@@ -272,3 +272,7 @@ class Training(Checked):
         if self.schedule.decay_steps and not self.branch:
             warmup_steps = min(warmup_steps, max(self.steps - self.decay_steps, 0))
         return replace(self, schedule=replace(self.schedule, warmup_steps=warmup_steps))
+
+
+# OmegaConf reads annotations and takes no tuple within a tuple. The field keeps its own type.
+Training.__annotations__["batch_schedule"] = list[list[int]]

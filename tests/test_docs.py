@@ -23,6 +23,7 @@ ELSEWHERE = {
     "kubectl ": "it needs a cluster; test_kubeflow.py checks the manifest and runs its command",
     "MASTER_ADDR=node0 NODE_RANK=0 job/launch.sh --dry-run": "Bridge installs only with GPUs",
     "python -m configurator.train.repair": "test_checkpoints.py",
+    "python3 job/convert_weights.py": "test_init.py",
     "python scripts/": "each takes minutes or a GPU; other tests run the functions that they call",
 }
 

@@ -16,6 +16,7 @@ from configurator.recipes.catalog import PRESET_FAMILIES
 from configurator.recipes.sections import Mamba, Router
 from tests.layouts.feature_cases import FEATURE_CASES
 from tests.layouts.packing_cases import PACKING_CASES
+from tests.layouts.training_cases import TRAINING_CASES
 from tests.support.real_megatron.jobs import job, legal_layouts, on
 
 RULES = {rule.name: rule for x in (megatron_core, megatron_lm) for rule in x.ENGINE.rules}
@@ -133,6 +134,7 @@ CASES = {
     ),
     **FEATURE_CASES,
     **PACKING_CASES,
+    **TRAINING_CASES,
 }
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from configurator.files.recipe_file import read_recipe
 from configurator.planning.batches import law_batches
+from configurator.recipes.schema import Schedule
 from configurator.sizing.counts import non_embedding_parameters, parameters
 from tests.planning.test_fixes import fixes_in
 
@@ -96,7 +97,8 @@ def test_a_typed_batch_and_schedule_stay(planned):
     typed = " ".join(f"training.schedule.{key}={value}" for key, value in schedule.items())
     recipe, _ = planned(f"model=llama sizing=scaling size=0.3 gbs=1000 seq=1024 {typed}")
     assert (recipe.training.gbs, recipe.training.seq) == (1000, 1024)
-    assert vars(recipe.training.schedule) == schedule and recipe.training.lr == law_lr(recipe)
+    assert recipe.training.schedule == Schedule(**schedule)
+    assert recipe.training.lr == law_lr(recipe)
 
 
 @pytest.mark.parametrize(

@@ -154,6 +154,12 @@ def test_omegaconf_takes_a_recipe_with_a_pipeline():
     assert sum(map(sum, OmegaConf.structured(recipe).layout.chunk_layers)) == 32
 
 
+def test_omegaconf_takes_a_recipe_with_a_batch_schedule():
+    training = recipes.gpt3.pretrain_recipe().training
+    growing = replace(training, batch_schedule=((0, 8), (10**9, training.gbs)))
+    assert OmegaConf.to_object(OmegaConf.structured(growing)) == growing
+
+
 def test_customary_sequence_lengths():
     assert find_model("llama3_8b").training.seq == 8192
     assert find_model("gpt3_175b").training.seq == 2048
