@@ -19,7 +19,12 @@ from configurator.engines.bridge_features import (
 )
 from configurator.engines.bridge_finetuning import finetuning_warnings
 from configurator.engines.bridge_overrides import overrides
-from configurator.engines.bridge_settings import attention_environment, planned_settings, settings
+from configurator.engines.bridge_settings import (
+    attention_environment,
+    planned_settings,
+    settings,
+    tokenizer_warnings,
+)
 from configurator.engines.command import MEGATRON_METRICS, Command, Engine, Folder, Support, Under
 from configurator.engines.environment import ENVIRONMENT_RULES, environment
 from configurator.engines.initial_weights import init_fixes, with_initial_weights
@@ -177,7 +182,11 @@ def support(recipe: Recipe) -> Support:
         substitutions.append("embeddings that are not scaled by sqrt(hidden)")
     warnings = [*data_warnings(recipe), *_clashes(recipe), *exact_release_hints(recipe)]
     warnings += [*base_of(recipe.model).warnings, *feature_warnings(recipe)]
-    warnings += [*finetuning_warnings(recipe), *schedule_warnings(recipe)]
+    warnings += [
+        *finetuning_warnings(recipe),
+        *schedule_warnings(recipe),
+        *tokenizer_warnings(recipe),
+    ]
     if _needs_newer_bridge(recipe):
         warnings.append(
             f"megatron={recipe.launch.megatron} needs Megatron-Bridge {_NEWER_BRIDGE}, which "

@@ -5,6 +5,7 @@ of Megatron-LM's parser. So beside the table's settings, some are undone or turn
 """
 
 from collections.abc import Iterable
+from pathlib import PurePosixPath
 from typing import Any
 
 from configurator.engines.bridge_bases import base_of
@@ -16,6 +17,8 @@ from configurator.engines.command import Under
 from configurator.engines.initial_weights import WEIGHTS, starts_from_weights
 from configurator.engines.megatron_data import checkpoint_folder
 from configurator.engines.megatron_schedule import schedule_overrides
+from configurator.errors import shown
+from configurator.files.reading import path_exists
 from configurator.megatron.setting import TRANSFORMER, Config, Setting
 from configurator.megatron.settings import PLANNED, RUN, megatron_config
 from configurator.recipes.kernels import kernels_of
@@ -68,15 +71,38 @@ def planned_settings(recipe: Recipe) -> Settings:
     }
 
 
+def _tokenizer_name(recipe: Recipe) -> str:
+    return (recipe.training.data and recipe.training.tokenizer) or ""
+
+
+def _is_tokenizer_path(recipe: Recipe) -> bool:
+    """Tell it from a name on the hub by the recipe alone, so that every machine writes one job."""
+    name, init = _tokenizer_name(recipe), recipe.training.init
+    if name and init and PurePosixPath(name) == PurePosixPath(init):
+        return True
+    # A name on the hub has at most one slash, and does not start with a dot.
+    return name.endswith((".txt", ".model")) or name.startswith(".") or name.count("/") > 1
+
+
+def tokenizer_warnings(recipe: Recipe) -> list[str]:
+    """Return the way out for a folder whose name reads like one on the hub."""
+    name = _tokenizer_name(recipe)
+    is_found = recipe.training.is_on_chats or _is_tokenizer_path(recipe) or name.startswith("/")
+    if is_found or name.startswith("~") or not path_exists(name):  # `data_warnings` names a ~
+        return []
+    return [
+        f"Megatron-Bridge starts in its checkout, and would look for the tokenizer {shown(name)} "
+        f"on the hub. For the folder here, set tokenizer={shown(f'./{name}', 200)}."
+    ]
+
+
 def _tokenizer(recipe: Recipe) -> Settings:
-    name = (recipe.training.data and recipe.training.tokenizer) or ""
+    name = _tokenizer_name(recipe)
     wordpiece, sentencepiece = name.endswith(".txt"), name.endswith(".model")
     kind = "HuggingFaceTokenizer" if name else "NullTokenizer"
     if wordpiece or sentencepiece:
         kind = "BertWordPieceLowerCase" if wordpiece else "SentencePieceTokenizer"
-    # A name on the hub has at most one slash, and does not start with a dot.
-    is_path = wordpiece or sentencepiece or name.startswith(".") or name.count("/") > 1
-    place = path_from_launch(name) if is_path else name or None
+    place = path_from_launch(name) if _is_tokenizer_path(recipe) else name or None
     return {
         "tokenizer.tokenizer_type": kind,
         "tokenizer.tokenizer_model": None if wordpiece else place,

@@ -50,9 +50,7 @@ def inexact_sources(recipe: Recipe) -> dict[str, str]:
         theirs[engine] = engine_for(there).support(there).substitutions
     for writer, shared in theirs.items():
         if change := next((x for x in own if x not in shared), None):
-            reason = (
-                f"this engine trains with {change}, so they would compute something else."
-            )
+            reason = f"this engine trains with {change}, so they would compute something else."
             reasons[writer] = " ".join([reason, *exact_release_hints(recipe)])
     return reasons
 

@@ -305,6 +305,30 @@ def test_relative_paths_start_where_the_job_is_launched(name, key, value):
     assert bridge.command(recipe).arguments[4:SELECTION_WORDS] == ["--dataset", "megatron-indexed"]
 
 
+@pytest.mark.parametrize(
+    ("name", "init", "place"),
+    [
+        ("smol", "smol", "/my home/smol"),
+        ("models/smol", "./models/smol/", "/my home/models/smol"),
+        ("org/name", "org", "org/name"),
+        ("gpt2", "smol", "gpt2"),
+    ],
+)
+def test_the_tokenizer_of_init_is_a_folder_however_its_name_reads(name, init, place):
+    recipe = job("llama_tiny", data=(DataSource(path="web"),), tokenizer=name, init=init)
+    assert_sets(recipe, {"tokenizer.tokenizer_model": place})
+
+
+def test_a_folder_that_reads_like_a_hub_name_gets_a_warning_and_no_other_job(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = job("llama_tiny", data=(DataSource(path="web"),), tokenizer="smol")
+    command, warnings = bridge.command(recipe), bridge.support(recipe).warnings
+    (tmp_path / "smol").mkdir()
+    (added,) = set(bridge.support(recipe).warnings) - set(warnings)
+    assert "set tokenizer=./smol" in added
+    assert bridge.command(recipe) == command
+
+
 PIECES = [*"\\'\"${}[](),:=~*#? \n\té1a", "${", "\\\\", "${oc.env:PWD}", "null", "True", "1e3"]
 
 
