@@ -435,8 +435,27 @@ def _keep_sentinels(tokenizers: Any) -> None:
         return original(self, special_tokens_dict)
 
 
+def _guard_empty_splits(datasets: Any) -> None:
+    """Megatron repeats a split's documents until it has enough tokens: for ever, if it has none."""
+
+    @_wrap(datasets.MegatronDataset, "__init__")
+    def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.indices is None or len(self.indices):
+            return
+        documents = self.numel_low_level_dataset(self.dataset)
+        if self.index_split.name != "test":
+            raise ValueError(
+                f"{self.dataset_path} has too few documents ({documents}) for both training and "
+                "validation to get one. Plan the job with another validation.share, or with 0."
+            )
+        # The splits are built in order, so validation has the last document and it is held out.
+        self.indices = datasets.numpy.array([documents - 1], self.indices.dtype)
+
+
 _FIXES = {
     "megatron.bridge.training.state": _keep_bridge_save_worker,
+    "megatron.core.datasets.megatron_dataset": _guard_empty_splits,
     "megatron.core.dist_checkpointing.strategies.async_utils": _keep_save_worker,
     "megatron.core.dist_checkpointing.strategies.filesystem_async": _keep_save_manager,
     "megatron.core.extensions.transformer_engine": _count_each_weight_once,

@@ -12,6 +12,7 @@ from configurator.megatron.releases import at_least
 from configurator.recipes.schema import MEGATRON_RELEASES
 from tests.support.megatron_wheels import python_path
 from tests.support.processes import ENV, LATE_STOP
+from tests.train.test_data import write_indexed
 
 pytestmark = pytest.mark.slow
 
@@ -127,6 +128,31 @@ def test_state_that_was_saved_under_another_ep_is_refused(configure, run_in_job)
     assert "saved with ep=1 etp=1, and cannot be loaded with ep=2 etp=1" in error
 
 
+BUILD_SPLITS = """
+from types import SimpleNamespace
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+tokenizer = SimpleNamespace(vocab_size=300, eod=0, unique_identifiers="any")
+for corpus in ("hundred", "ten"):
+    config = GPTDatasetConfig(
+        random_seed=1, sequence_length=8, blend=([corpus], None), split="989000,10000,1000",
+        tokenizer=tokenizer, reset_position_ids=False, reset_attention_mask=False,
+        eod_mask_loss=False,
+    )
+    splits = BlendedMegatronDatasetBuilder(GPTDataset, [200, 4, 2], lambda: True, config).build()
+    print([sorted({int(x["tokens"][0]) for x in map(split.__getitem__, range(len(split)))})
+           for split in splits])
+"""
+
+
+def test_a_small_corpus_starts_or_is_refused_and_never_hangs(run_in_job):
+    for name, documents in (("hundred", 100), ("ten", 10)):
+        write_indexed(Path(name), [[number] * 8 for number in range(1, documents + 1)])
+    done = run_in_job(BUILD_SPLITS)
+    assert done.stdout == f"{[list(range(1, 100)), [100], [100]]}\n"
+    assert "ten has too few documents (10)" in done.stderr and "validation.share" in done.stderr
+
+
 def test_the_users_own_sitecustomize_still_runs(run_in_job):
     Path("own").mkdir()
     Path("own/sitecustomize.py").write_text("print(__name__)")
@@ -164,6 +190,7 @@ PATCHES = {
             "load_parameter_state_from_dp_reshardable",
             "set_main_param_and_optimizer_states",
             "checkpoint",
+            "MegatronDataset",
             "ColumnParallelLinear",
             "RowParallelLinear",
             "SequentialMLP",
