@@ -134,7 +134,7 @@ def transformers_loss(folder, tokens):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
-    ids = torch.tensor([tokens[: SEQ + 1]])
+    ids = torch.tensor([tokens])
     with torch.no_grad():
         return model(ids, labels=ids).loss.item()
 
@@ -198,6 +198,7 @@ def test_published_weights_give_the_same_loss(tmp_path, name, tp):
     tokens = AutoTokenizer.from_pretrained(folder)(TEXT, add_special_tokens=False).input_ids
     assert SEQ < len(tokens) < 2 * SEQ
     (tmp_path / "text.txt").write_text(TEXT)
-    ours, theirs = first_loss(tmp_path, folder, "text.txt", tp), transformers_loss(folder, tokens)
+    ours = first_loss(tmp_path, folder, "text.txt", tp)
+    theirs = transformers_loss(folder, tokens[: SEQ + 1])
     print(f"{name} at tp={tp}: {ours:.7f} against transformers' {theirs:.7f}")
     assert ours == pytest.approx(theirs, abs=1e-3)
