@@ -8,6 +8,8 @@ import typing
 import warnings
 from pathlib import Path
 
+MUON_PACKAGE = Path(sys.prefix) / "emerging-optimizers"  # where scripts/test unpacks it
+
 
 def wheel_tree(release: str) -> Path | None:
     """Return the folder into which scripts/test unpacks a release's wheel, if it is there."""

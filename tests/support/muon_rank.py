@@ -6,15 +6,13 @@ After each run, state-RANK.json has the bytes of the optimizer's masters and mom
 import contextlib
 import json
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import many_runs_rank
+from any_megatron import MUON_PACKAGE
 
 from configurator.train import feature_fixes, megatron_fixes, muon_fixes, rank
-
-PACKAGE = Path(sys.prefix) / "emerging-optimizers"  # where scripts/test unpacks it
 
 
 def megatrons_muon(recipe, chunks):
@@ -78,7 +76,7 @@ def patch_trainer():
 def main():
     if "with_megatrons" in sys.argv:
         sys.argv.remove("with_megatrons")
-        sys.path.append(str(PACKAGE))
+        sys.path.append(str(MUON_PACKAGE))
         feature_fixes.install(megatron_fixes, muon_fixes)
     real_group = rank.process_group
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,6 +16,10 @@ JOB_FOLDER, LAUNCH_FOLDER = "/my job", "/my home"
 # The wheels that scripts/test unpacks: of megatron-core, and of Bridge.
 NEWEST, LAST_WITH_GEMMA2 = ("0.21.0", "bridge"), ("0.19.2", "bridge-0.6.2")
 _REPOSITORY = Path(__file__).parents[3]
+_TORCHRUN = """#!/usr/bin/env python3
+import json, os, sys
+print(json.dumps({"argv": sys.argv[sys.argv.index("--recipe") :], "env": dict(os.environ)}))
+"""
 
 
 def _source_folders(wheels: tuple[str, str]) -> list[Path]:
@@ -48,13 +53,44 @@ def ask_bridge(requests: Iterable[dict], wheels: tuple[str, str] = NEWEST) -> li
         stage_parameters, logit_error    where they were asked for; see built_models.py
         probe         with `probe="module:function"`, what function(config, request) returned
     """
+    return _replies("worker", requests, wheels)
+
+
+def start_of(job: Path) -> dict:
+    """Run a job's launch.sh from its parent folder, and return what torchrun would have started."""
+    with tempfile.TemporaryDirectory() as folder:
+        torchrun = Path(folder) / "torchrun"
+        torchrun.write_text(_TORCHRUN)
+        torchrun.chmod(0o755)
+        path = os.pathsep.join([folder, str(Path(sys.executable).parent), os.environ["PATH"]])
+        launch = subprocess.run(
+            [job / "launch.sh"],
+            cwd=job.parent,
+            env=os.environ | {"PATH": path},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+    assert not launch.returncode, launch.stderr
+    return json.loads(launch.stdout.splitlines()[-1])
+
+
+def train_in_bridge(starts: Iterable[dict]) -> list[list[dict]]:
+    """Return the steps of each start, with their number, loss, grad_norm, lr and samples.
+
+    A start with `stop_at` gets SIGTERM during that step.
+    """
+    return _replies("training_worker", starts, NEWEST)
+
+
+def _replies(module: str, requests: Iterable[dict], wheels: tuple[str, str]) -> list:
     folders = _source_folders(wheels)
     for folder in folders:
         if not folder.is_dir():
             raise RuntimeError(f"{folder} is missing. Run scripts/test, or check MEGATRON_BRIDGE.")
     # A subprocess, because the worker fakes packages and imports its own megatron.
     worker = subprocess.run(
-        [sys.executable, "-m", "tests.support.real_bridge.worker", *folders],
+        [sys.executable, "-m", f"tests.support.real_bridge.{module}", *folders],
         input=json.dumps(list(requests)),
         cwd=_REPOSITORY,
         capture_output=True,

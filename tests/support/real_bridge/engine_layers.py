@@ -55,15 +55,20 @@ class TELinear(nn.Module):
         return functional.linear(x, self.weight, self.bias), None
 
 
-class TEColumnParallelLinear(TELinear):
+class _SplitLinear(TELinear):
+    def __init__(self, *sizes, **options):
+        super().__init__(*sizes, parallel_mode=("column", "row")[self.split_side], **options)
+
+
+class TEColumnParallelLinear(_SplitLinear):
     split_side = 0
 
 
-class TERowParallelLinear(TELinear):
+class TERowParallelLinear(_SplitLinear):
     split_side = 1
 
 
-class TELayerNormColumnParallelLinear(TELinear):
+class TELayerNormColumnParallelLinear(_SplitLinear):
     split_side, return_layernorm_output = 0, False
 
     def __init__(self, input_size, output_size, *, config, eps=None, **options):
@@ -78,7 +83,7 @@ class TELayerNormColumnParallelLinear(TELinear):
         return (output, bias, normalized) if self.return_layernorm_output else (output, bias)
 
 
-class TEColumnParallelGroupedLinear(TELinear):
+class TEColumnParallelGroupedLinear(_SplitLinear):
     split_side = 0
 
     def __init__(self, experts, input_size, output_size, **options):
@@ -106,8 +111,13 @@ class TEDotProductAttention(nn.Module):
             heads = config.num_attention_heads // config.tensor_model_parallel_size
             self.softmax_offset = _weight(config, heads)
 
-    def forward(self, query, key, value, *_, **__):
+    def forward(self, query, key, value, *_, packed_seq_params=None, **__):
         visible = torch.ones(len(query), len(key), dtype=torch.bool).tril()
+        if packed_seq_params:  # a pack has no axis for the batch
+            ends = packed_seq_params.cu_seqlens_q
+            sequence = torch.bucketize(torch.arange(len(query)), ends, right=True)
+            visible &= sequence[:, None] == sequence
+            query, key, value = (x[:, None] for x in (query, key, value))
         if self.window_size and self.window_size[0] != -1:
             visible = visible.triu(-self.window_size[0])
         by_head = (x.permute(1, 2, 0, 3) for x in (query, key, value))

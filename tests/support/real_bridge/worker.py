@@ -50,6 +50,13 @@ def config_from_library(argv):
     return config
 
 
+def config_reader(runner_folder):
+    if not runner_folder:
+        return config_from_library
+    sys.path.append(runner_folder)
+    return config_from_runner
+
+
 def dotted_values(config):
     """Return the attributes of the configuration and of its sections, by dotted key."""
     values = {"dataset.mock": getattr(config.dataset, "mock", None)}  # a property: not in vars()
@@ -171,10 +178,7 @@ def reply_to(request, read_config):
 
 
 def main(megatron, bridge, runner_folder=None):
-    read_config = config_from_library
-    if runner_folder:
-        sys.path.append(runner_folder)
-        read_config = config_from_runner
+    read_config = config_reader(runner_folder)
     with contextlib.redirect_stdout(sys.stderr):  # Bridge prints as it validates
         load_bridge(megatron, bridge)
         replies = [reply_to(request, read_config) for request in json.load(sys.stdin)]
