@@ -180,7 +180,7 @@ def fake_checkpoint(step, out="run"):
         ("model=gemma2_2b out=job", "", 1, "plan only"),
         ("model=llama3_8b zero=3 out=job", "", 1, "needs engine=megatron-lm"),
         (TINY, "precision=fp8", 2, "not available on cpu"),
-        (TINY, "steps=0", 2, "steps=0"),
+        (TINY, "steps=-1", 2, "steps=-1 must be from 0"),
         (TINY, "steps=101", 2, "last step, 100"),
         (TINY, "tp=2", 2, "no meaning for configure train"),
         (TINY, "resume=job", 2, "holds no checkpoint"),
