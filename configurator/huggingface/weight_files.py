@@ -108,11 +108,11 @@ def check_for_transformers(folder: Path, model: Model) -> None:
 def check_for_bridge(folder: Path, model: Model) -> list[str]:
     """Return the warnings about a folder that Bridge reads by itself, or raise why it cannot."""
     stored_tensors(folder, folder)
-    return change_warnings(_allowed_changes(folder / "config.json", model))
+    config = folder / "config.json"
+    return change_warnings(_allowed_changes(read_huggingface(str(config))[0].model, model, config))
 
 
-def _allowed_changes(config: Path, model: Model) -> Changes:
-    theirs = read_huggingface(str(config))[0].model
+def _allowed_changes(theirs: Model, model: Model, config: Path) -> Changes:
     changes = _changes(function_of(theirs), function_of(model))
     _refuse(forbidden_changes(changes, model), config)
     return changes
@@ -131,8 +131,7 @@ def _naming_and_changes(path: Path, model: Model) -> tuple[Naming, Changes]:
     """Return how the weights beside a config.json are named, and what `model` changes of theirs."""
     if not path.is_file():
         raise InputError(f"{path} is missing. Put the model's config.json beside its weights.")
-    config = read_json(path)
-    read_huggingface(str(path))  # its errors say best what is wrong with the file
+    config, theirs = read_json(path), read_huggingface(str(path))[0].model
     try:
         naming = naming_of(config)
     except InputError as error:
@@ -141,7 +140,7 @@ def _naming_and_changes(path: Path, model: Model) -> tuple[Naming, Changes]:
         if scheme := part.get("quantization_config"):
             method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
             raise InputError(f"{path}: the weights are quantized ({shown(method)}). {_DEQUANTIZE}")
-    return naming, _allowed_changes(path, model)
+    return naming, _allowed_changes(theirs, model, path)
 
 
 def _changes(theirs: dict[str, Any], ours: dict[str, Any], prefix: str = "") -> Changes:
