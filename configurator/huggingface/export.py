@@ -22,9 +22,9 @@ from configurator.huggingface.weight_map import (
     weight_map,
 )
 from configurator.huggingface.weight_names import NAMINGS, Naming, naming_of, short_name
+from configurator.huggingface.writing import ids_in
 from configurator.recipes.model import Model
 
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _OUTPUT_LAYER = "lm_head.weight"
 
 
@@ -80,7 +80,7 @@ def plan_export(model: Model, source: Config | None, stored: Mapping[str, Shape]
         reason = f"{text.type_name} has {', '.join(changes)}"
     config = _new_config(model)
     for section in sections_of(source):
-        config |= {key: section[key] for key in _TOKEN_IDS if section.get(key) is not None}
+        config |= ids_in(section)
     what = "Only the language model is written" if text.is_part else "It is written"
     return _export(model, config, {}, [f"{what}, as a {config['model_type']}: {reason}."])
 

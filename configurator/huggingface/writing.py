@@ -18,6 +18,7 @@ from configurator.huggingface.reading import model_of
 from configurator.huggingface.rope import scaling_keys
 from configurator.recipes.schema import Model
 
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # The types that the example scripts train.
 _TARGETS = (
     *("gpt2", "gpt_bigcode", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen2_moe"),
@@ -177,9 +178,14 @@ def _layer_types(model: Model) -> list[str]:
     return ["sliding_attention" if number % period else "full_attention" for number in numbers]
 
 
+def ids_in(config: Config) -> dict[str, Any]:
+    """Return the token ids that a config sets."""
+    return {key: config[key] for key in TOKEN_IDS if config.get(key) is not None}
+
+
 def token_ids(model: Model) -> dict[str, int | None]:
     """Return no ids: they are a tokenizer's, and a type's defaults may exceed the vocabulary."""
-    ids: dict[str, int | None] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    ids: dict[str, int | None] = dict.fromkeys(TOKEN_IDS)
     if model.decoder_layers:  # labels are shifted into the decoder's input with these
         ids |= {"pad_token_id": 0, "decoder_start_token_id": 0}
     return ids

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint import default_planner, filesystem
 from configurator.errors import ConfiguratorError
 from configurator.fields import from_mapping
 from configurator.huggingface.weight_files import check_weights
+from configurator.huggingface.weight_map import OUTPUT_KEY
 from configurator.recipes.schema import Model
 from configurator.train.huggingface_weights import open_weights
 
@@ -30,7 +31,7 @@ def _files(source: Path, model: Model, say: Say) -> Iterator[dict[str, torch.Ten
     _, weights, warnings = check_weights(source, model)
     for warning in warnings:
         say(warning)
-    keys = [key for key in weights if not (model.tied and key == "output_layer.weight")]
+    keys = [key for key in weights if not (model.tied and key == OUTPUT_KEY)]
     read, tensors, size = open_weights(source, model, lambda *_: torch.empty(0)), {}, 0
     for number, key in enumerate(keys, start=1):
         tensors[key] = read(key, (), ())

@@ -10,6 +10,7 @@ from configurator.errors import InputError
 from configurator.files.checkpoint_folders import Checkpoint
 from configurator.files.reading import path_exists, user_path
 from configurator.huggingface.model_types import text_model_in
+from configurator.huggingface.writing import TOKEN_IDS, ids_in
 from configurator.train.model_origin import (
     CONFIG_FILE,
     GENERATION_FILE,
@@ -24,7 +25,6 @@ from configurator.train.model_origin import (
 )
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _NAME_ONE = (
     "Add tokenizer= with its folder or a Hugging Face repository that can be reached, or "
     "tokenizer=null to write none."
@@ -62,7 +62,7 @@ def tokenizer_for(
             config = {CONFIG_FILE: json_bytes(origin.config)} if origin else {}
             write_files(Path(folder), files | config)
             tokenizer = _loaded(folder, "The run's tokenizer", vocab)
-    token_ids = {} if is_origins else _ids_in({x: getattr(tokenizer, x) for x in _TOKEN_IDS})
+    token_ids = {} if is_origins else ids_in({x: getattr(tokenizer, x) for x in TOKEN_IDS})
     return Tokenizer(files, token_ids, _end_of_turn(tokenizer) if has_chatted else None)
 
 
@@ -83,10 +83,6 @@ def _loaded(name: str, title: str, vocab: int) -> Any:
             "one that it was trained with, or tokenizer=null to write none."
         )
     return tokenizer
-
-
-def _ids_in(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: config[key] for key in _TOKEN_IDS if config.get(key) is not None}
 
 
 def _end_of_turn(tokenizer: Any) -> int | None:
@@ -121,7 +117,7 @@ def _generation_config(
     config: Mapping[str, Any], origin: Origin | None, tokenizer: Tokenizer
 ) -> dict[str, Any]:
     own = origin.generation if origin else None
-    values = _with_ids(own or _ids_in(text_model_in(config).config), tokenizer.token_ids)
+    values = _with_ids(own or ids_in(text_model_in(config).config), tokenizer.token_ids)
     ends = values.get("eos_token_id")
     ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
     # A base model's config stops at the end of a text only, so it would talk past its turn.
