@@ -19,7 +19,7 @@ from scoring import answers
 
 from configurator.cost.calibration import Calibration, shipped_calibration
 from configurator.measurements.runs import Run
-from configurator.tune.choosing import LIKELY, MARGIN, Choice, Chooser
+from configurator.tune.next_trial import LIKELY, MARGIN, Choice, Chooser
 
 PAGE = Path(__file__).parent.parent / "docs" / "tuning-method.md"
 MIN_ROWS = 10

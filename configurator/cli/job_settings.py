@@ -231,10 +231,10 @@ def _stored_recipe(path: Path) -> tuple[Recipe | None, tuple[str, ...]]:
     """Return the recipe stored at `path`, or None if it is a script that lists Megatron flags."""
     if not is_script(path):
         return read_recipe(path), ()
-    from configurator.review import launch_text, own_files
+    from configurator.review import generated_scripts, launch_text
 
-    if own_files.is_ours(path) and not launch_text.has_megatron_flags(read_text(path)):
-        return own_files.recipe_behind(path)
+    if generated_scripts.is_ours(path) and not launch_text.has_megatron_flags(read_text(path)):
+        return generated_scripts.recipe_behind(path)
     return None, ()
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from configurator.cli.arguments import Setting, parse_arguments
 from configurator.cli.compose import typed_values
+from configurator.cli.file_headers import MEASURED
 from configurator.cli.job_settings import launch_keys
-from configurator.cli.made_by import MEASURED
 from configurator.engines.command import RECIPE_NAME, SCRIPT_NAME
 from configurator.errors import InputError
 from configurator.launchers.sagemaker.paths import BUNDLE_NAME

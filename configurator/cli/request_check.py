@@ -5,7 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from configurator.cli.replay import InputsMissingError, Standing, as_when_planned, standing_of
+from configurator.cli.request_replay import (
+    InputsMissingError,
+    Standing,
+    as_when_planned,
+    standing_of,
+)
 from configurator.engines.command import RECIPE_NAME
 from configurator.errors import ConfiguratorError, shown
 from configurator.files.manifest import REQUEST_NAME

@@ -16,7 +16,7 @@ from configurator.megatron.releases import AUTO, RELEASE_VARIABLE
 from configurator.planning.request import Request
 from configurator.recipes.hardware import DEFAULT_GPU, cluster_with
 from configurator.recipes.schema import Cluster, Model, Recipe, Training, release_named
-from configurator.review import own_files
+from configurator.review import generated_scripts
 from configurator.review.extra_args import with_stored_recipe
 from configurator.review.flags import how_to_give
 from configurator.review.imported import Imported, Script, import_job, unknown_values
@@ -122,15 +122,15 @@ def read_script(
     `paths` are the keys that were set themselves, and not by a GPU's or a cluster's file.
     """
     variables = _variables(settings)
-    is_ours = own_files.is_ours(path)
-    stored = own_files.recipe_beside(path) if is_ours else None
+    is_ours = generated_scripts.is_ours(path)
+    stored = generated_scripts.recipe_beside(path) if is_ours else None
     stored = stored and as_exported(path, stored)[0]
     release = _release(sections.get("launch", {}).get("megatron"), stored)
     if is_ours:
-        version = variables.get(RELEASE_VARIABLE) or release or own_files.own_release(path)
+        version = variables.get(RELEASE_VARIABLE) or release or generated_scripts.own_release(path)
         release = version and release_named(version)
     launched = read_launched(path, variables, release)
-    launched = own_files.without_own_folder(launched, path) if is_ours else launched
+    launched = generated_scripts.without_own_folder(launched, path) if is_ours else launched
     cluster, unknown, count_is_assumed = _cluster(launched, stored, sections["cluster"], paths)
     notes = [_NO_COUNT] if count_is_assumed else []
     if not (stored or paths & {"gpu", "cluster"}):
@@ -173,7 +173,10 @@ def read_script(
 
 def _is_made_from(path: Path, recipe: Recipe) -> bool:
     """Whether this release or another wrote the script from the recipe beside it."""
-    return own_files.is_made_from(path, recipe) or compare_with_recipe(path).older_script == path
+    return (
+        generated_scripts.is_made_from(path, recipe)
+        or compare_with_recipe(path).older_script == path
+    )
 
 
 def recipe_notes(job: Imported) -> tuple[str, ...]:

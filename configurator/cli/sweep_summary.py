@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from configurator.cli.arguments import Arguments
-from configurator.cli.made_by import typed_command
+from configurator.cli.file_headers import typed_command
 from configurator.cli.output import Output
 from configurator.errors import ConfiguratorError, shown
 from configurator.files.tables import csv_text, json_text

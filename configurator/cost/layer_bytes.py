@@ -20,7 +20,7 @@ from configurator.blocks.ops import (
     Scores,
 )
 from configurator.blocks.stack import Layer
-from configurator.cost.distinct import once_each
+from configurator.cost.distinct_layouts import once_each
 from configurator.cost.shard import Shard
 from configurator.layouts.columns import ALLTOALL, has_module
 

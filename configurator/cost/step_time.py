@@ -8,7 +8,7 @@ import numpy as np
 from configurator.blocks.ops import Number
 from configurator.cost import deepspeed
 from configurator.cost.constants import Constants
-from configurator.cost.distinct import once_each
+from configurator.cost.distinct_layouts import once_each
 from configurator.cost.job import Job
 from configurator.cost.layer_bytes import offloaded_bytes
 from configurator.cost.layer_time import TIMED_AXES, LayerTime, Timer

@@ -3,13 +3,6 @@
 from dataclasses import replace
 from importlib import resources
 
-from configurator.engines.bridge_bases import (
-    BASE_RULES,
-    VANILLA,
-    base_obstacles,
-    base_of,
-    runner_recipe,
-)
 from configurator.engines.bridge_data import DATASET as CHAT_DATASET
 from configurator.engines.bridge_data import with_packed_chats
 from configurator.engines.bridge_features import (
@@ -19,6 +12,13 @@ from configurator.engines.bridge_features import (
 )
 from configurator.engines.bridge_finetuning import finetuning_warnings
 from configurator.engines.bridge_overrides import overrides
+from configurator.engines.bridge_providers import (
+    BASE_RULES,
+    VANILLA,
+    base_obstacles,
+    base_of,
+    runner_recipe,
+)
 from configurator.engines.bridge_settings import (
     attention_environment,
     planned_settings,

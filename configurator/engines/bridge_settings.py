@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Any
 
-from configurator.engines.bridge_bases import base_of
 from configurator.engines.bridge_data import dataset_settings
 from configurator.engines.bridge_features import feature_settings
 from configurator.engines.bridge_finetuning import finetuning_settings
 from configurator.engines.bridge_overrides import NULL, Imported, Settings, path_from_launch
+from configurator.engines.bridge_providers import base_of
 from configurator.engines.command import Under
 from configurator.engines.initial_weights import WEIGHTS, starts_from_weights
 from configurator.engines.megatron_data import checkpoint_folder

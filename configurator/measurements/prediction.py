@@ -8,9 +8,9 @@ import numpy as np
 
 from configurator.cost.constants import PRIORS, Constants, Values, key_of
 from configurator.cost.job import GIB, Job
+from configurator.cost.job_columns import form_of, rows_of, stacked
 from configurator.cost.memory import Memory, memory
 from configurator.cost.shard import Shard
-from configurator.cost.stacking import form_of, rows_of, stacked
 from configurator.cost.stages import Stages, stages_in
 from configurator.cost.step_time import step_time
 from configurator.layouts.columns import Column, Layouts

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from configurator.cost.calibration import shipped_calibration
 from configurator.cost.job import Job
-from configurator.cost.splitting import own_split_options, split_options
+from configurator.cost.split_candidates import own_split_options, split_options
 from configurator.errors import InputError, shown
 from configurator.layouts.rules import data_parallel
 from configurator.layouts.space import divisors

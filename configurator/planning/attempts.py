@@ -7,8 +7,8 @@ from configurator.engines import (
     on_oldest_release,
 )
 from configurator.megatron.releases import NEWEST, releases_from
-from configurator.planning.as_launched import start_warnings
 from configurator.planning.branch_layouts import branch_warnings
+from configurator.planning.launch_estimate import start_warnings
 from configurator.planning.ranking import Candidate, Plan, ranked
 from configurator.planning.request import Request
 from configurator.planning.resolving import resolve

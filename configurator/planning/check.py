@@ -7,7 +7,7 @@ from configurator.cost.calibration import Calibration
 from configurator.engines import rules_for
 from configurator.launchers import refusals_of
 from configurator.layouts.rules import broken_rules
-from configurator.planning.as_launched import (
+from configurator.planning.launch_estimate import (
     data_refusals,
     extra_args_problems,
     init_refusals,

@@ -15,8 +15,8 @@ from configurator.launchers.shell import quoted
 from configurator.layouts.pins import RECOMPUTE_DETAILS, pin_text, set_axes, without
 from configurator.layouts.space import divisors
 from configurator.megatron.releases import releases_from, series
-from configurator.planning.as_launched import room_text
 from configurator.planning.attempts import attempt, days_if_late, stated_rate_days
+from configurator.planning.launch_estimate import room_text
 from configurator.planning.ranking import Candidate, recipe_of
 from configurator.planning.request import MAX_DAYS, Request
 from configurator.planning.resolving import resolve

@@ -5,13 +5,13 @@ from typing import Any
 
 from configurator.cost.calibration import shipped_calibration
 from configurator.cost.job import job_of
-from configurator.cost.splitting import own_split_options
+from configurator.cost.split_candidates import own_split_options
 from configurator.errors import InputError, suggestion
 from configurator.layouts.columns import AXES
 from configurator.layouts.pins import RECOMPUTE_DETAILS
 from configurator.layouts.rules import data_parallel
 from configurator.layouts.splits import Split
-from configurator.planning.as_launched import reasons_against
+from configurator.planning.launch_estimate import reasons_against
 from configurator.recipes.schema import Layout, Recipe
 from configurator.sizing.counts import padded
 

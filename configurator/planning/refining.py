@@ -11,10 +11,10 @@ import numpy as np
 from configurator.cost.layer_time import Timer
 from configurator.cost.memory import memory_floor_bytes
 from configurator.cost.shard import Shard
+from configurator.cost.split_bounds import Outline, SplitFloors, Ways, outline_of
+from configurator.cost.split_candidates import split_options
 from configurator.cost.split_costs import Loads, SplitCosts
-from configurator.cost.split_floors import Outline, SplitFloors, Ways, outline_of
-from configurator.cost.splitting import split_options
-from configurator.cost.time_floors import floor_under_any_experts, time_floor_seconds
+from configurator.cost.time_bounds import floor_under_any_experts, time_floor_seconds
 from configurator.layouts.columns import AXES, NONE, Column, Layouts
 from configurator.layouts.space import (
     DENSE_AXES,
@@ -22,8 +22,8 @@ from configurator.layouts.space import (
     RECOMPUTE_AXES,
     SAVING_AXES,
 )
-from configurator.planning.choices import rounded
 from configurator.planning.costing import BATCH_ROWS, COSTED_COLUMNS, Costing
+from configurator.planning.distinct_rows import rounded
 from configurator.planning.frontier import Refined, Stage
 from configurator.recipes.schema import RECOMPUTE_MODES
 

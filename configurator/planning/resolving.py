@@ -15,9 +15,9 @@ from configurator.files.reading import path_exists
 from configurator.launchers import require_expressible
 from configurator.megatron.releases import AUTO, OLDEST
 from configurator.planning import law_defaults
-from configurator.planning.as_launched import data_refusals, init_refusals
 from configurator.planning.batches import customary_batches, law_batches
 from configurator.planning.context_length import with_room_for_seq
+from configurator.planning.launch_estimate import data_refusals, init_refusals
 from configurator.planning.request import Request
 from configurator.planning.schedules import schedule_notes
 from configurator.recipes import finetuning

@@ -10,7 +10,7 @@ from configurator.layouts.columns import AXES, Column, Layouts
 from configurator.layouts.software import Software
 from configurator.layouts.space import FEATURE_AXES, RECOMPUTE_AXES, SAVING_AXES
 from configurator.layouts.splits import Split, even_split, is_even
-from configurator.planning.as_launched import costed_job
+from configurator.planning.launch_estimate import costed_job
 from configurator.planning.search import Search
 from configurator.recipes.schema import RECOMPUTE_MODES, Layout
 from configurator.review.imported import Imported

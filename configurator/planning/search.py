@@ -11,18 +11,18 @@ from functools import cached_property
 import numpy as np
 
 from configurator.cost.constants import Values, constants_for
-from configurator.cost.distinct import distinct_rows
+from configurator.cost.distinct_layouts import distinct_rows
 from configurator.cost.job import Job
-from configurator.cost.splitting import split_options
+from configurator.cost.split_candidates import split_options
 from configurator.engines import engine_for
 from configurator.layouts.auto import auto_rules, auto_values
 from configurator.layouts.columns import AXES, FULL, NONE, Layouts
 from configurator.layouts.space import FINE_AXES, RECOMPUTE_AXES, Pins, Space
 from configurator.layouts.splits import Split
-from configurator.planning.as_launched import launched_job, search_terms
-from configurator.planning.choices import EVERY_LAYOUT, PARALLEL_AXES, Choices
 from configurator.planning.costing import Costing
+from configurator.planning.distinct_rows import EVERY_LAYOUT, PARALLEL_AXES, Choices
 from configurator.planning.frontier import Frontier
+from configurator.planning.launch_estimate import launched_job, search_terms
 from configurator.planning.refining import Refining
 from configurator.recipes.schema import Recipe
 

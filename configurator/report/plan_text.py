@@ -10,7 +10,7 @@ from configurator.launchers import launch_hint
 from configurator.launchers.shell import quoted
 from configurator.layouts.software import PLANNED_STACK
 from configurator.megatron.releases import OLDEST, series
-from configurator.planning.as_launched import launched_job
+from configurator.planning.launch_estimate import launched_job
 from configurator.planning.ranking import Candidate
 from configurator.recipes.kernels import kernels_of
 from configurator.recipes.schema import Layout, Recipe

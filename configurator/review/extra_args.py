@@ -18,7 +18,7 @@ from configurator.megatron.layer_patterns import hybrid_in
 from configurator.recipes.kernels import kernels_of
 from configurator.recipes.schema import RECOMPUTE_MODES, Layout, Recipe
 from configurator.review import features
-from configurator.review.clashes import avoided_rules
+from configurator.review.feature_conflicts import avoided_rules
 from configurator.review.features import (
     FEATURE_FLAGS,
     FP8_RECIPE,

@@ -14,7 +14,7 @@ from configurator.megatron.known_flags import is_ignored
 from configurator.megatron.releases import at_least
 from configurator.recipes.kernels import TP_OVERLAP_HIDDEN_MULTIPLE
 from configurator.recipes.schema import Recipe
-from configurator.review.clashes import Holds, refused_rules
+from configurator.review.feature_conflicts import Holds, refused_rules
 from configurator.review.flags import Edits, Flags, Values
 
 RAMP = "--rampup-batch-size"

@@ -10,8 +10,8 @@ from configurator.layouts.pins import RECOMPUTE_DETAILS
 from configurator.layouts.software import Software, overlaps_tp_of, planned_software
 from configurator.recipes.muon import uses_muon
 from configurator.recipes.schema import Layout
-from configurator.review.clashes import avoided_rules, refused_rules
 from configurator.review.edits import feature_edits, layout_edits
+from configurator.review.feature_conflicts import avoided_rules, refused_rules
 from configurator.review.features import FEATURE_FLAGS, PLAIN, broken_features
 from configurator.review.flags import Edits, Flags, Problem, Values
 from configurator.review.imported import Imported, import_job

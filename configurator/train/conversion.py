@@ -11,8 +11,8 @@ import torch
 from safetensors import safe_open
 
 from configurator.errors import InputError, named_in, shown
+from configurator.files.atomic_folders import whole_folder
 from configurator.files.checkpoint_folders import Checkpoint
-from configurator.files.whole_folders import whole_folder
 from configurator.huggingface.export import Export, plan_export
 from configurator.huggingface.weight_files import check_weights
 from configurator.huggingface.weight_headers import Stored, stored_tensors

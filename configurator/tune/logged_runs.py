@@ -16,11 +16,11 @@ from configurator.errors import InputError, shown
 from configurator.files.recipe_file import read_recipe
 from configurator.measurements.runs import Run, planned_run
 from configurator.measurements.table import Row
-from configurator.planning.as_launched import costed_job, launched_job, reasons_against
+from configurator.planning.launch_estimate import costed_job, launched_job, reasons_against
 from configurator.recipes.hardware import cluster_with
 from configurator.recipes.schema import Cluster, Recipe
 from configurator.review.imported import Imported, Script, import_job
-from configurator.tune import by_hand
+from configurator.tune import manual_runs
 from configurator.tune.megatron_logs import LoggedJob, jobs_in, joined
 from configurator.tune.records import OUT_OF_MEMORY
 
@@ -73,7 +73,7 @@ def logged_runs(named: Sequence[Path], given: Given) -> list[Run | Unused]:
             except InputError as error:
                 entries.append(Unused(name, str(error)))
     for file, logs in of_recipes.items():
-        logs = sorted(by_hand.of_last_job(logs), key=lambda log: -len(jobs[log][0].steps))
+        logs = sorted(manual_runs.of_last_job(logs), key=lambda log: -len(jobs[log][0].steps))
         job = joined([jobs[log][0] for log in logs])
         try:
             entries.append(_run_of_recipe(str(logs[0]), job, stored(file), given))
@@ -87,7 +87,9 @@ def _logs_in(named: Sequence[Path]) -> Iterator[tuple[Path, Path]]:
     seen = set()
     for path in named:
         top = path if path.is_dir() else path.parent
-        for log in filter(by_hand.is_log, by_hand.files_in(path)) if path.is_dir() else [path]:
+        for log in (
+            filter(manual_runs.is_log, manual_runs.files_in(path)) if path.is_dir() else [path]
+        ):
             if log.resolve() not in seen:
                 seen.add(log.resolve())
                 yield log, top
@@ -134,7 +136,7 @@ def _recipe_files(log: Path, top: Path, has_block: bool) -> list[Path]:
 def _recipe_file_of(log: Path, top: Path, recipes: Mapping[Path, Recipe]) -> Path:
     if not recipes:
         raise InputError(_NO_BLOCK)
-    name = by_hand.layout_name_of(log, top, recipes)
+    name = manual_runs.layout_name_of(log, top, recipes)
     if file := next((file for file, x in recipes.items() if x.layout.name == name), None):
         return file
     raise InputError(

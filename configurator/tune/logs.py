@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from configurator.errors import shown
 from configurator.tune import log_errors
-from configurator.tune.ending import Ending
 from configurator.tune.log_errors import cleaned, first_error, is_secondary, last_lines
 from configurator.tune.log_lines import lines_of, split_rank
 from configurator.tune.log_numbers import Sample, samples_in
 from configurator.tune.records import CRASH, NO_METRIC, OK, OUT_OF_MEMORY, TIMEOUT, Metric, Result
+from configurator.tune.trial_outcome import Ending
 
 # The names that a step's time goes by, and their units in seconds.
 STEP_TIMES = {

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from configurator.cost.calibration import Calibration
 from configurator.measurements.prediction import Predictor
 from configurator.measurements.runs import planned_run
-from configurator.tune.choosing import LIKELY, Chooser
 from configurator.tune.history import History
+from configurator.tune.next_trial import LIKELY, Chooser
 from configurator.tune.records import OK, OUT_OF_MEMORY, TIMEOUT, Metric, Option, Result
 from configurator.tune.trial_folder import Trials
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from configurator.errors import ConfiguratorError
 from configurator.files.writing import write_atomically
 from configurator.launchers.shell import quoted
-from configurator.tune.ending import UNBUFFERED
 from configurator.tune.records import LOG_NAME
+from configurator.tune.trial_outcome import UNBUFFERED
 
 # In a trial's folder.
 JOB_ID_NAME = "slurm-job.txt"

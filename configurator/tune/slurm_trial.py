@@ -9,7 +9,9 @@ from pathlib import Path
 from configurator.errors import ConfiguratorError, shown
 from configurator.files.writing import write_atomically
 from configurator.tune import slurm_job
-from configurator.tune.ending import (
+from configurator.tune.records import LOG_NAME
+from configurator.tune.slurm_job import FINAL_STATES, FORGOTTEN, Sighting
+from configurator.tune.trial_outcome import (
     ENDING_NAME,
     GRACE_SECONDS,
     Ending,
@@ -19,8 +21,6 @@ from configurator.tune.ending import (
     recorded_ending,
     turn_to_run,
 )
-from configurator.tune.records import LOG_NAME
-from configurator.tune.slurm_job import FINAL_STATES, FORGOTTEN, Sighting
 
 POLL_SECONDS = 0.2
 LONGEST_PAUSE_SECONDS = 15.0  # between questions to the controller, which everyone shares

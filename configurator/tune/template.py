@@ -18,8 +18,8 @@ from configurator.megatron.flags import layout_flags, spelled
 from configurator.megatron.setting import FlagValues
 from configurator.megatron.settings import PLANNED, megatron_config
 from configurator.recipes.schema import Layout, Recipe
-from configurator.tune.options import PLAIN_FEATURES, plain_pins
 from configurator.tune.records import Option, Start
+from configurator.tune.trial_candidates import PLAIN_FEATURES, plain_pins
 
 MEGATRON_FLAGS = "megatron_flags"
 _WHOLE_LAYOUT = ("recipe", MEGATRON_FLAGS)

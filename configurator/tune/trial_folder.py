@@ -14,7 +14,7 @@ from configurator.files.writing import write_folder
 from configurator.launchers import launch_files, slurm
 from configurator.launchers.shell import quoted
 from configurator.recipes.schema import Checkpoints, Recipe, Schedule
-from configurator.tune import logs, running
+from configurator.tune import logs, trial_runner
 from configurator.tune.records import LOG_NAME, Metric, Option, Result, Start, Starter
 
 _UNRECORDED = ".unrecorded"  # holds the job's digest until the result is in the history
@@ -89,7 +89,9 @@ class Trials:
         folder = self.folder(option)
         mark = folder / _UNRECORDED
         is_ours = mark.is_file() and mark.read_text(errors="replace") == self.digest
-        return is_ours and bool(running.earlier_ending(folder) or running.is_submitted(folder))
+        return is_ours and bool(
+            trial_runner.earlier_ending(folder) or trial_runner.is_submitted(folder)
+        )
 
     def forget(self, option: Option) -> None:
         (self.folder(option) / _UNRECORDED).unlink(missing_ok=True)
@@ -103,10 +105,10 @@ class Trials:
         def has_enough() -> bool:
             return not self.runs_to_its_end and len(logs.samples(files, self.metric)) >= self.steps
 
-        ending = running.earlier_ending(folder)
+        ending = trial_runner.earlier_ending(folder)
         if ending is None and (recipe.launch.launcher == "slurm" or not words):
             script = folder / slurm.SBATCH_NAME
-            ending = running.run_on_slurm(
+            ending = trial_runner.run_on_slurm(
                 script,
                 folder,
                 limit_seconds=limit_seconds,
@@ -114,7 +116,7 @@ class Trials:
                 has_enough=has_enough,
             )
         elif ending is None:
-            ending = running.run_locally(
+            ending = trial_runner.run_locally(
                 words,
                 folder,
                 limit_seconds=min(limit_seconds, cancel_at - time.monotonic()),

@@ -20,8 +20,8 @@ from omegaconf import OmegaConf
 
 from configurator import modify_cfg, why_illegal
 from configurator.engines import bridge
-from configurator.engines.bridge_bases import base_of
 from configurator.engines.bridge_overrides import overrides
+from configurator.engines.bridge_providers import base_of
 from configurator.engines.command import Under
 from configurator.fields import patched
 from configurator.files.reading import escape_interpolations

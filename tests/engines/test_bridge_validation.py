@@ -11,7 +11,7 @@ import pytest
 
 from configurator import modify_cfg
 from configurator.engines import bridge
-from configurator.engines.bridge_bases import GEMMA2, GEMMA3, base_of, runner_recipe
+from configurator.engines.bridge_providers import GEMMA2, GEMMA3, base_of, runner_recipe
 from configurator.engines.bridge_recipes import PROVIDERS, VANILLA_RECIPE, recipe_name
 from configurator.megatron.releases import NEWEST, OLDEST
 from configurator.planning.modify import reasons_against

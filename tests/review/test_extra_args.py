@@ -15,8 +15,8 @@ from configurator.cost.calibration import shipped_calibration
 from configurator.files.recipe_file import read_recipe, recipe_text
 from configurator.launchers import launch_files
 from configurator.layouts.pins import read_pins
-from configurator.planning.as_launched import start_warnings
 from configurator.planning.check import judge
+from configurator.planning.launch_estimate import start_warnings
 from configurator.planning.search import Search
 from configurator.review.features import PLAIN
 from configurator.tune.trial_folder import shortened

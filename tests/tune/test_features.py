@@ -18,12 +18,12 @@ from configurator.measurements.runs import cells_of, planned_run, run_of
 from configurator.measurements.table import read_table
 from configurator.recipes import layout as axes
 from configurator.recipes.schema import Kernels, Layout
-from configurator.tune.choosing import Chooser
 from configurator.tune.history import History, difference, job_digest
 from configurator.tune.layout_names import LAYOUT_NAME, with_named_layout
-from configurator.tune.options import PLAIN_FEATURES, shortlist
+from configurator.tune.next_trial import Chooser
 from configurator.tune.records import OK, Metric, Option, Result
 from configurator.tune.template import Template
+from configurator.tune.trial_candidates import PLAIN_FEATURES, shortlist
 from tests.support.jobs import recipe_for
 from tests.tune.test_tune import DATA, JOB, history
 
@@ -98,7 +98,7 @@ def test_the_allocator_makes_no_other_job_and_number_formats_do():
 
 @pytest.mark.parametrize(("pin", "ranked"), [("", 2), ("mbs=2", 1)])
 def test_an_earlier_trial_is_ranked_unless_a_pin_excludes_it(configure, monkeypatch, pin, ranked):
-    monkeypatch.setattr("configurator.tune.options.SHORTLIST", 8)
+    monkeypatch.setattr("configurator.tune.trial_candidates.SHORTLIST", 8)
     Path("job").mkdir()
     shutil.copy(DATA / "history-format-1.csv", "job/history.csv")
     Path("job/history.csv").write_text(

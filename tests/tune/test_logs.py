@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from configurator.report.progress import progress_display
 from configurator.tune import log_lines, log_numbers
-from configurator.tune.ending import Ending
 from configurator.tune.log_numbers import samples_in
 from configurator.tune.logs import result_of, samples
 from configurator.tune.records import Metric
+from configurator.tune.trial_outcome import Ending
 
 DONE, FAILED, STOPPED = Ending(0, False, 9), Ending(1, False, 9), Ending(None, True, 9)
 STEPS = "step_seconds=9\nstep_seconds=2\nstep_seconds=2\n"

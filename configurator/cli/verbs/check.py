@@ -38,8 +38,8 @@ from configurator.files.recipe_file import read_recipe
 from configurator.files.tables import csv_text, json_text
 from configurator.launchers import support_of
 from configurator.launchers.shell import quoted
-from configurator.planning.as_launched import init_refusals, start_warnings
 from configurator.planning.check import judge
+from configurator.planning.launch_estimate import init_refusals, start_warnings
 from configurator.recipes.kernels import kernel_warnings
 from configurator.recipes.schema import Recipe, release_named
 from configurator.report.plan_data import estimate_data

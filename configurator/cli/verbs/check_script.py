@@ -7,8 +7,8 @@ from configurator.cli.arguments import Setting
 from configurator.cost.calibration import Calibration
 from configurator.errors import InputError, shown
 from configurator.launchers.shell import quoted
-from configurator.planning.as_launched import script_estimate
 from configurator.planning.check import judge_script
+from configurator.planning.launch_estimate import script_estimate
 from configurator.planning.ranking import Candidate
 from configurator.planning.smallest_change import Change, smallest_change
 from configurator.report.plan_data import estimate_data, hardware_notes, layout_data

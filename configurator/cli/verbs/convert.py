@@ -13,10 +13,10 @@ from configurator.cli.arguments import Arguments, only_these_keys
 from configurator.cli.compose import typed_values
 from configurator.cli.verbs.convert_source import checkpoint_to_convert
 from configurator.errors import ConfiguratorError, InputError, shown
+from configurator.files.atomic_folders import recover
 from configurator.files.checkpoint_folders import Checkpoint
 from configurator.files.manifest import RECIPE_NAME
 from configurator.files.reading import path_exists, user_path
-from configurator.files.whole_folders import recover
 from configurator.files.writing import require_writable_folder
 from configurator.train.model_origin import MODEL_FILES
 

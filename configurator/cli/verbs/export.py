@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from configurator.cli.arguments import Arguments, only_these_keys
+from configurator.cli.file_headers import command_line, export_command, header, recipe_header
 from configurator.cli.folders import default_folder
 from configurator.cli.job_files import gitignore_file, request_file
 from configurator.cli.job_settings import JobSettings, is_script, read_job, standing_recipe
 from configurator.cli.keys import SCRIPT_KEYS
 from configurator.cli.launch_header import FROM_EDITED_RECIPE
-from configurator.cli.made_by import command_line, export_command, header, recipe_header
-from configurator.cli.remember import carried_request
+from configurator.cli.request_recording import carried_request
 from configurator.cost.calibration import Calibration, shipped_calibration
 from configurator.engines import command_of
 from configurator.engines.command import RECIPE_NAME, support_notes
@@ -23,8 +23,8 @@ from configurator.files.recipe_file import read_recipe, recipe_text
 from configurator.files.tables import csv_text, json_text
 from configurator.files.writing import is_edited, write_folder
 from configurator.launchers import launch_files, launch_hint, require_expressible, support_of
-from configurator.planning.as_launched import start_warnings
 from configurator.planning.check import Verdict, judge
+from configurator.planning.launch_estimate import start_warnings
 from configurator.planning.ranking import Candidate
 from configurator.planning.resolving import with_launch
 from configurator.recipes.schema import Recipe

@@ -4,11 +4,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from configurator.cli.file_headers import command_line, header, recipe_header, request_command
 from configurator.cli.folders import default_folder
 from configurator.cli.job_files import gitignore_file, request_file
 from configurator.cli.job_settings import JobSettings
-from configurator.cli.made_by import command_line, header, recipe_header, request_command
-from configurator.cli.remember import request_for_folder
+from configurator.cli.request_recording import request_for_folder
 from configurator.engines.command import RECIPE_NAME
 from configurator.errors import NoPlanError
 from configurator.files.manifest import REQUEST_NAME, Content

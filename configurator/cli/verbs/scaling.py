@@ -12,9 +12,9 @@ from omegaconf import DictConfig
 
 from configurator.cli.arguments import Arguments, Setting
 from configurator.cli.compose import compose
+from configurator.cli.file_headers import typed_command
 from configurator.cli.folders import DEFAULT_PARENT, claim_name, folder_name
 from configurator.cli.job_settings import JobSettings, job_of
-from configurator.cli.made_by import typed_command
 from configurator.cli.overrides import COMPARED
 from configurator.cli.verbs.plan import write_plan
 from configurator.errors import InputError, NoPlanError, shown

@@ -7,8 +7,8 @@ from pathlib import Path
 from configurator.cli.arguments import Arguments, only_these_keys
 from configurator.cli.compose import compose
 from configurator.cli.config_values import read_values
+from configurator.cli.file_headers import command_line, typed_command
 from configurator.cli.job_settings import JobSettings, calibration_of, read_job
-from configurator.cli.made_by import command_line, typed_command
 from configurator.cli.output import OUTPUT_KEYS, output_of
 from configurator.cli.verbs.log_keys import LOG_KEYS, given_for_logs
 from configurator.cli.verbs.tune_candidates import SearchSpace, caveats, search_space
@@ -24,7 +24,7 @@ from configurator.report.tuning import (
     Tuning,
     outcome_text,
 )
-from configurator.tune import by_hand, logs
+from configurator.tune import logs, manual_runs
 from configurator.tune.history import History, has_history, job_digest, only_tuner_in
 from configurator.tune.logged_runs import recipe_in
 from configurator.tune.loop import Tuner, with_predictions
@@ -143,7 +143,7 @@ def _read_logs(settings: TuneSettings, arguments: Arguments) -> int:
         values = read_values(compose(settings.planning, arguments.places))
         output, calibration = output_of(values.sections), calibration_of(values.sections)
     given = given_for_logs(values)
-    found = by_hand.find_runs(user_path(settings.logs), base, lambda x: recipe_in(x, given))
+    found = manual_runs.find_runs(user_path(settings.logs), base, lambda x: recipe_in(x, given))
     if not found.logs:
         raise InputError(
             f"logs={shown(settings.logs, 200)} holds no log of a known layout. Put each beside its "

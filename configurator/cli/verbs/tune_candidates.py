@@ -10,12 +10,12 @@ from configurator.cli.verbs.tune_settings import TuneSettings
 from configurator.engines.command import support_notes
 from configurator.errors import InputError, NoPlanError, shown
 from configurator.launchers import launcher_warnings, support_of
-from configurator.planning.as_launched import start_warnings
+from configurator.planning.launch_estimate import start_warnings
 from configurator.recipes.schema import Recipe
 from configurator.secrets import secret_refusals
 from configurator.train import machine
 from configurator.train.data_files import check_data
-from configurator.tune import options
+from configurator.tune import trial_candidates
 from configurator.tune.records import Option, Starter
 from configurator.tune.template import Template
 
@@ -51,17 +51,17 @@ def search_space(job: JobSettings, base: Recipe, settings: TuneSettings) -> Sear
     if template:
         request = replace(request, pins=template.pins(base, request.pins))
     expressible: Callable[[list[Option]], list[Option]] = template.expressible if template else list
-    if not (listed := expressible(options.shortlist(request))):
+    if not (listed := expressible(trial_candidates.shortlist(request))):
         raise NoPlanError(
             f"No layout splits the {base.model.layers} layers evenly. Give command a place for "
             "{stage_layers}, or choose another pp."
         )
 
     def lighter_than(failed: Option, peak_gib: float) -> list[Option]:
-        return expressible(options.lighter_than(request, failed, peak_gib))
+        return expressible(trial_candidates.lighter_than(request, failed, peak_gib))
 
     def named(name: str) -> list[Option]:
-        return expressible(options.named(name, listed[0].recipe, request.pins))
+        return expressible(trial_candidates.named(name, listed[0].recipe, request.pins))
 
     starter = template.start if template else None
     return SearchSpace(listed, lighter_than, starter, words or None, named)

@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from configurator.cli.file_headers import MEASURED, header
 from configurator.cli.folders import default_folder
 from configurator.cli.job_files import gitignore_file, request_file
 from configurator.cli.job_settings import JobSettings
-from configurator.cli.made_by import MEASURED, header
 from configurator.cli.output import Output
-from configurator.cli.remember import request_for_folder
+from configurator.cli.request_recording import request_for_folder
 from configurator.cli.verbs.tune_settings import TuneSettings
 from configurator.engines import rules_for
 from configurator.engines.command import RECIPE_NAME, SCRIPT_NAME

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from configurator.cli.arguments import Arguments, ConfigPlaces, only_these_keys, text_setting
 from configurator.cli.compose import typed_values
+from configurator.cli.file_headers import OWN_HEADER, export_command, header, request_command
 from configurator.cli.folders import job_folders
 from configurator.cli.job_files import request_file
 from configurator.cli.job_folder import (
@@ -19,12 +20,11 @@ from configurator.cli.job_folder import (
 from configurator.cli.job_settings import JobSettings, read_job
 from configurator.cli.keys import path_of
 from configurator.cli.launch_header import Header, read_header, with_launch_settings
-from configurator.cli.made_by import OWN_HEADER, export_command, header, request_command
 from configurator.cli.output import output_of
-from configurator.cli.remember import earlier_request, kept_path, sealed
-from configurator.cli.replay import Standing, as_when_planned, standing_of
 from configurator.cli.request_check import departure_lines, is_hand_edit, way_out
 from configurator.cli.request_digests import file_digest
+from configurator.cli.request_recording import earlier_request, kept_path, sealed
+from configurator.cli.request_replay import Standing, as_when_planned, standing_of
 from configurator.cli.streams import complain
 from configurator.cli.verbs.plan import plan_files
 from configurator.cost.calibration import shipped_calibration

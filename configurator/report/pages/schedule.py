@@ -15,7 +15,7 @@ from configurator.cost.shard import Shard
 from configurator.cost.stages import chunk_contents, summed
 from configurator.cost.step_time import recompute_seconds
 from configurator.layouts.columns import Layouts
-from configurator.planning.as_launched import launched_job
+from configurator.planning.launch_estimate import launched_job
 from configurator.planning.ranking import Candidate
 
 

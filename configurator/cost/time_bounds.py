@@ -6,7 +6,7 @@ import numpy as np
 
 from configurator.blocks.ops import ROUTED, TO_EXPERTS_AND_BACK, Block, Collective, Linear, Number
 from configurator.cost.constants import Constants
-from configurator.cost.distinct import distinct_rows
+from configurator.cost.distinct_layouts import distinct_rows
 from configurator.cost.job import Job
 from configurator.cost.kernel_time import KernelTimer
 from configurator.cost.layer_time import TIMED_AXES, Timer

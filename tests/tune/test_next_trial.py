@@ -13,7 +13,7 @@ from configurator.cost.calibration import shipped_calibration
 from configurator.cost.constants import prior_of
 from configurator.measurements.prediction import Predictor
 from configurator.measurements.runs import planned_run
-from configurator.tune.choosing import LIKELY, Chooser
+from configurator.tune.next_trial import LIKELY, Chooser
 from configurator.tune.posterior import chance_to_fit
 from tests.support.jobs import recipe_for
 

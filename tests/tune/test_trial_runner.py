@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from configurator.errors import ConfiguratorError
-from configurator.tune import running, slurm_job, slurm_trial, trial_supervisor
-from configurator.tune.running import earlier_ending, is_submitted, run_locally, run_on_slurm
+from configurator.tune import slurm_job, slurm_trial, trial_runner, trial_supervisor
+from configurator.tune.trial_runner import earlier_ending, is_submitted, run_locally, run_on_slurm
 from tests.support.processes import are_gone, wait_until
 
 FOLDER = Path("trials/a")
@@ -32,7 +32,7 @@ time.sleep(300)
 TUNER = """
 import os, sys
 from pathlib import Path
-from configurator.tune.running import *
+from configurator.tune.trial_runner import *
 folder = Path("trials/a")
 def has_enough():
     return os.path.exists("enough") and not Path("asked").touch()
@@ -116,12 +116,12 @@ def test_the_limit_asks_before_it_kills():
 @pytest.mark.slow
 @pytest.mark.parametrize("has_subreaper", [True, False])
 def test_a_trial_that_has_enough_is_stopped_with_its_daemons(monkeypatch, has_subreaper):
-    monkeypatch.setattr(running, "GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(trial_runner, "GRACE_SECONDS", 0.1)
     if not has_subreaper:  # as on macOS
         Path("trial_supervisor.py").write_text(
             Path(trial_supervisor.__file__).read_text().replace('"prctl", None', '"no_prctl", None')
         )
-        monkeypatch.setattr(running, "SUPERVISOR", (sys.executable, "trial_supervisor.py"))
+        monkeypatch.setattr(trial_runner, "SUPERVISOR", (sys.executable, "trial_supervisor.py"))
     words = with_daemon("touch enough; sleep 300", parent_seconds=0 if has_subreaper else 1.5)
     options = {"has_enough": Path("enough").exists, "patience_seconds": 0.2}
     assert run_locally(words, FOLDER, limit_seconds=600, **options).timed_out

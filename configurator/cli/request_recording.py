@@ -10,14 +10,14 @@ from configurator.cli.arguments import ConfigPlaces, Setting, parse_arguments
 from configurator.cli.job_settings import JobSettings
 from configurator.cli.keys import SELECTORS, VERB_OPTIONS
 from configurator.cli.launch_header import header_words, read_header
-from configurator.cli.replay import (
+from configurator.cli.request_digests import recipe_digests, request_digest
+from configurator.cli.request_replay import (
     OF_ONE_COMMAND,
     Standing,
     as_when_planned,
     named_paths,
     standing_of,
 )
-from configurator.cli.request_digests import recipe_digests, request_digest
 from configurator.engines.command import RECIPE_NAME
 from configurator.errors import ConfiguratorError
 from configurator.fields import NOT_TEXT

@@ -11,7 +11,9 @@ from pathlib import Path
 
 from configurator.errors import ConfiguratorError, InputError, shown
 from configurator.tune import trial_supervisor
-from configurator.tune.ending import (
+from configurator.tune.records import LOG_NAME
+from configurator.tune.slurm_trial import is_submitted, run_on_slurm
+from configurator.tune.trial_outcome import (
     ENDING_NAME,
     GRACE_SECONDS,
     UNBUFFERED,
@@ -22,8 +24,6 @@ from configurator.tune.ending import (
     recorded_ending,
     turn_to_run,
 )
-from configurator.tune.records import LOG_NAME
-from configurator.tune.slurm_trial import is_submitted, run_on_slurm
 
 __all__ = ["Ending", "earlier_ending", "is_submitted", "run_locally", "run_on_slurm"]
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from configurator.files import whole_folders
-from configurator.files.whole_folders import recover, whole_folder
+from configurator.files import atomic_folders
+from configurator.files.atomic_folders import recover, whole_folder
 
 OWN = ("*.weights", "templates/*.jinja")
 USERS = {"README.md": "mine", "notes/run.txt": "mine"}
@@ -96,7 +96,7 @@ def test_a_draft_from_another_host_goes_only_once_it_is_old(tmp_path):
     fill(draft := tmp_path / ".model.unfinished-1-1-a", NEW)
     write(tmp_path / "model")
     assert draft.exists()
-    long_ago = draft.stat().st_mtime - 2 * whole_folders.ABANDONED_SECONDS
+    long_ago = draft.stat().st_mtime - 2 * atomic_folders.ABANDONED_SECONDS
     for path in (draft, *draft.iterdir()):
         os.utime(path, (long_ago, long_ago))
     write(tmp_path / "model")

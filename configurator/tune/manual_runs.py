@@ -14,10 +14,10 @@ from configurator.files.recipe_file import read_recipe
 from configurator.layouts.rules import broken_rules
 from configurator.measurements.runs import cells_of
 from configurator.recipes.schema import Recipe
-from configurator.tune.ending import LOCK_NAME
 from configurator.tune.history import difference, job_digest
 from configurator.tune.layout_names import LAYOUT_NAME, with_named_layout
 from configurator.tune.records import Metric, Option
+from configurator.tune.trial_outcome import LOCK_NAME
 
 MAX_FILES = 20_000
 HEAD_BYTES = 2**16
