@@ -35,13 +35,14 @@ def trunk_of(training):
 
 
 @pytest.mark.parametrize("release", client.releases_at_hand())
-def test_megatron_lm_follows_the_recipe(release, tmp_path, monkeypatch):
+def test_megatron_lm_follows_the_recipe(release, tmp_path):
     recipes = [*jobs("megatron-lm", grows=False)][:8]
     if at_least(release, "0.18"):
         recipes += [on("0.18", x) for x in jobs("megatron-lm", grows=True)]
     requests = [launched_request(x, tmp_path, release, until="container") for x in recipes]
-    monkeypatch.setattr(client, "WORKER", client.WORKER.with_name("schedule_worker.py"))
-    for recipe, reply in zip(recipes, client.ask_megatron(requests, release), strict=True):
+    worker = client.WORKER.with_name("schedule_worker.py")
+    replies = client.ask_megatron(requests, release, script=worker)
+    for recipe, reply in zip(recipes, replies, strict=True):
         assert reply["ok"], reply["error"]
         assert_follows(reply, recipe)
 

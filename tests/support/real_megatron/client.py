@@ -22,11 +22,13 @@ Reply:
 The request {"parser": true} is answered with the rows of parser_rows.py instead.
 """
 
+import atexit
 import json
 import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from configurator.megatron.releases import series
@@ -35,6 +37,7 @@ from tests.support.any_megatron import wheel_tree
 
 WORKER = Path(__file__).with_name("worker.py")
 WHEEL_RELEASES = MEGATRON_RELEASES[1:]  # the wheel of 0.16 has no command-line parser
+_OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
 def release_of(tree: Path) -> str:
@@ -61,23 +64,68 @@ def releases_at_hand() -> list[str]:
     return [x for x in MEGATRON_RELEASES if x in WHEEL_RELEASES or megatron_tree(x)]
 
 
-def ask_megatron(requests: list[dict], release: str | None = None) -> list[dict]:
-    """Return one reply per request. Batch them: each call spends seconds importing torch."""
+class _Server:
+    """A running fork_server.py. A subprocess, since it patches torch and has its own megatron."""
+
+    def __init__(self, tree: Path):
+        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115 - open until stop()
+        self.process = subprocess.Popen(
+            [sys.executable, WORKER.with_name("fork_server.py"), tree],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            env={**os.environ, **_OFFLINE},
+            text=True,
+        )
+
+    def run(self, script: Path, stdin: str) -> subprocess.CompletedProcess:
+        """Run a worker in the caller's present folder and environment."""
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "stdin").write_text(stdin)
+            order = {"script": script, "folder": folder, "cwd": Path.cwd()}
+            order["env"] = {**os.environ, **_OFFLINE}
+            print(json.dumps(order, default=str), file=self.process.stdin, flush=True)
+            if not (code := self.process.stdout.readline()):
+                self.log.seek(0)
+                raise RuntimeError(f"the Megatron server ended:\n{self.log.read()[-4000:]}")
+            printed = [Path(folder, name).read_text() for name in ("stdout", "stderr")]
+        return subprocess.CompletedProcess(script, int(code), *printed)
+
+    def stop(self) -> None:
+        with self.process, self.log:
+            self.process.terminate()
+
+
+_servers: dict[Path, _Server] = {}
+
+
+@atexit.register
+def _stop_servers() -> None:
+    while _servers:
+        _servers.popitem()[1].stop()
+
+
+def ask_megatron(
+    requests: list[dict], release: str | None = None, *, script: Path = WORKER
+) -> list[dict]:
+    """Return one reply per request. Nothing of one call is left for the next.
+
+    Only the first call for a release spends seconds on importing it. `script` is another worker.
+    """
     tree = megatron_tree(release)
     if tree is None:
         raise RuntimeError(
             f"no tree of Megatron {release or ''}: scripts/test unpacks the wheels, and "
             "MEGATRON_TREE names a checkout"
         )
-    # A subprocess, because the worker patches torch and imports its own megatron package.
-    worker = subprocess.run(
-        [sys.executable, str(WORKER), str(tree)],
-        input="".join(json.dumps(request) + "\n" for request in requests),
-        capture_output=True,
-        env={**os.environ, "HF_HUB_OFFLINE": "1"},
-        text=True,
-        check=False,
-    )
+    tree = tree.resolve()
+    if tree not in _servers:
+        _servers[tree] = _Server(tree)
+    try:
+        worker = _servers[tree].run(script, "".join(json.dumps(x) + "\n" for x in requests))
+    except BaseException:  # or the next call would get this one's answer
+        _servers.pop(tree).stop()
+        raise
     replies = worker.stdout.splitlines()
     if worker.returncode or len(replies) != len(requests):
         raise RuntimeError(
