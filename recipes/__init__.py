@@ -1,5 +1,7 @@
-"""Complete recipes for each family. The public names are those in `__all__`, and of each
-family's module its `pretrain_recipe`."""
+"""Complete recipes for each model family.
+
+The public names are those in `__all__`, and `pretrain_recipe` in each family's module.
+"""
 
 from configurator.recipes import (
     bert,

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Band(NamedTuple):
+    """The shape and learning rate of models up to a size."""
+
     limit_billions: float
     hidden: int
     heads: int

@@ -19,7 +19,7 @@ class Phase(NamedTuple):
 
 
 def check_batch_schedule(schedule: BatchSchedule, gbs: int, seq: int) -> None:
-    """Refuse a schedule that Megatron would, or that does not end at `gbs`."""
+    """Raise FieldError for a schedule that Megatron refuses, or that does not end at `gbs`."""
     if len(schedule) > MAX_PHASES or any(len(entry) != 2 for entry in schedule):
         raise FieldError(
             f"batch_schedule must be a list of at most {MAX_PHASES} pairs [tokens,gbs], such as "
@@ -48,12 +48,15 @@ def check_batch_schedule(schedule: BatchSchedule, gbs: int, seq: int) -> None:
 
 
 def batch_schedule_text(schedule: Iterable[Sequence[int]]) -> str:
-    """Return a schedule as it is typed. With a suffix, no count can be taken for billions."""
+    """Format a schedule as a user types it, such as `[[0,256],[10B,512]]`."""
     return f"[{','.join(f'[{tokens_text(tokens)},{gbs}]' for tokens, gbs in schedule)}]"
 
 
 def tokens_text(tokens: int) -> str:
-    """Return an exact count of tokens as it is typed."""
+    """Format a token count without rounding, such as `10B`.
+
+    Small counts get the suffix k, because a small bare number is read as billions.
+    """
     units = {"T": 10**12, "B": 10**9, "M": 10**6}
     suffix = next(
         (x for x, unit in units.items() if tokens % (unit // 10) == 0 < tokens // unit), ""
@@ -76,7 +79,7 @@ def phases_of(schedule: BatchSchedule, seq: int, tokens: int) -> tuple[Phase, ..
 
 
 def phases_within(phases: Iterable[Phase], steps_done: int, last_step: int) -> tuple[Phase, ...]:
-    """Return the parts of the phases from after one step up to another."""
+    """Return the phases cut to the steps from `steps_done + 1` to `last_step`."""
     start, parts = 0, []
     for gbs, steps in phases:
         if (own := min(start + steps, last_step) - max(start, steps_done)) > 0:

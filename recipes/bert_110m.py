@@ -8,7 +8,7 @@ from configurator.recipes.schema import Recipe
 def pretrain_recipe(
     *, num_nodes: int = 1, num_gpus_per_node: int = 8, gpu: str = DEFAULT_GPU
 ) -> Recipe:
-    """The `bert_110m` preset of `bert.pretrain_recipe`."""
+    """Return the `bert_110m` preset of `bert.pretrain_recipe`."""
     return bert.pretrain_recipe(
         "bert_110m", num_nodes=num_nodes, num_gpus_per_node=num_gpus_per_node, gpu=gpu
     )

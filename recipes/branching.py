@@ -1,4 +1,4 @@
-"""A decay that branches from a checkpoint of another run, its trunk."""
+"""Checkpoint paths of a branch: a learning-rate decay that starts from another run, its trunk."""
 
 import re
 from pathlib import PurePosixPath

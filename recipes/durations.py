@@ -11,7 +11,7 @@ _WITH_UNIT = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([smhd])"
 
 
 def duration_seconds(key: str, text: str) -> int:
-    """`90s`, `1h30m`, `2d`, `04:00:00` or `1-12:00:00`.
+    """Parse a duration such as `90s`, `1h30m`, `2d`, `04:00:00` or `1-12:00:00` into seconds.
 
     `90` and `1:30` are refused: Slurm would take both for minutes, and people often do not.
     """

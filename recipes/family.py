@@ -1,4 +1,4 @@
-"""A family: one block, its customary training settings, and published sizes as rows of data."""
+"""A model family: one architecture, its usual training settings, and its published sizes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -87,7 +87,7 @@ class Family:
         num_gpus_per_node: int = 8,
         gpu: str = DEFAULT_GPU,
     ) -> Recipe:
-        """A complete recipe with plain data parallelism, for `plan` or `modify_cfg` to lay out.
+        """Return a complete data-parallel recipe, for `plan` or `modify_cfg` to lay out.
 
         The batch is the customary one, rounded up where the GPUs cannot share it.
         """

@@ -1,4 +1,4 @@
-"""The defaults of the modes that adapt a trained model, from those of pretraining."""
+"""Default settings for finetune, sft and lora, derived from the pretraining settings."""
 
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ CHAT_SCHEDULE = Schedule(warmup_steps=50, decay="cosine", min_lr_fraction=0)
 
 
 def defaults(pretraining: Training, weights: str | None, mode: str = "finetune") -> Training:
-    """Return the settings that a mode starts from. `weights` came with the model."""
+    """Return the default settings of `mode`. `weights` is the model's checkpoint, if it has one."""
     fresh = replace(
         pretraining,
         mode=mode,

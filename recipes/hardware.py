@@ -30,7 +30,7 @@ _GPU_ALIASES = {
     "gh200-96gb": "gh200",
     "4090": "rtx4090",
 }
-# Spelled out, so that no figure shows through of a GPU that a shipped one replaces.
+# Every default is spelled out, so that a shipped GPU inherits nothing from the one it replaces.
 _GPU_DEFAULTS = {
     f.name: f.default for f in dataclasses.fields(Gpu) if f.default is not dataclasses.MISSING
 }
@@ -66,7 +66,7 @@ def shipped_gpu(gpu: str) -> dict[str, Any]:
 
 
 def cluster_with(changes: Mapping[str, Any], base: Cluster | None = None) -> Cluster:
-    """Lay `changes` over a cluster, and decide all that neither says.
+    """Return `base` with `changes` applied, and defaults for the remaining fields.
 
     The default is one node of the default GPU. A CPU has no usual node: it gets one rank, and its
     ranks share one machine unless they were spread over several before.

@@ -31,7 +31,7 @@ def _is_adjustable(field: str, model: Model) -> bool:
 
 
 def forbidden_changes(changes: Changes, model: Model) -> Changes:
-    """Return the changes with which the weights are no longer those of `model`."""
+    """Return the changes that make the stored weights unusable for `model`."""
     return {field: pair for field, pair in changes.items() if not _is_adjustable(field, model)}
 
 
@@ -43,7 +43,7 @@ def _value_text(value: object) -> str:
 
 
 def change_warnings(changes: Changes) -> list[str]:
-    """Say what the job changes, since the wrong preset for some weights looks just the same."""
+    """Return a warning that lists the changes: they may mean that the preset is the wrong one."""
     listed = [
         f"model.{field} from {_value_text(before)} to {_value_text(now)}"
         for field, (before, now) in changes.items()

@@ -57,6 +57,7 @@ def _flash_runs(recipe: Recipe) -> bool:
 
 
 def _has_recent_attention(model: Model) -> bool:
+    """Return whether the model has latent attention, attention sinks or an attention gate."""
     return bool(model.latent_attention or model.attention_sinks or model.attention_gate)
 
 
@@ -83,9 +84,9 @@ def gpu_attention(recipe: Recipe) -> str:
 
 
 def sparse_attention_needs(recipe: Recipe) -> list[str]:
-    """Return what the job lacks for Megatron's kernels of sparse attention, if it has an indexer.
+    """Return the requirements of Megatron's sparse-attention kernels that the job fails.
 
-    Without them Megatron falls back, in silence, on an fp32 score for every pair of tokens.
+    Without them Megatron silently falls back on an fp32 score for every pair of tokens.
     """
     model, gpu = recipe.model, recipe.cluster.gpu
     latent, indexer = model.latent_attention, model.indexer
@@ -172,7 +173,7 @@ def allocator_settings(recipe: Recipe) -> str | None:
 
 
 def _usual(recipe: Recipe) -> dict[str, Any]:
-    """Return the choices of a recipe that makes none, with None for those that do not apply.
+    """Return the default kernel choices for the job, with None for those that do not apply.
 
     Stored recipes rely on these. A better default for new plans is to be set in their `kernels`.
     """
@@ -206,6 +207,7 @@ def _usual(recipe: Recipe) -> dict[str, Any]:
 
 
 def _own_choices(recipe: Recipe, usual: dict[str, Any]) -> dict[str, Any]:
+    """Return the recipe's kernel choices that differ from the defaults."""
     stored = vars(recipe.kernels)
     return {name: x for name, x in stored.items() if x is not None and x != usual[name]}
 
@@ -227,7 +229,7 @@ def _can_run(recipe: Recipe, name: str, choice: Any, usual: Any) -> bool:
 
 
 def kernels_of(recipe: Recipe) -> Kernels:
-    """Return the recipe's own choices where the job can run them, and else the usual ones."""
+    """Return the kernels that the job runs: the recipe's choices where possible, else defaults."""
     usual = _usual(recipe)
     own = _own_choices(recipe, usual)
     chosen = usual | {name: x for name, x in own.items() if _can_run(recipe, name, x, usual[name])}
@@ -240,7 +242,7 @@ def _checked(choices: tuple[tuple[str, Any], ...]) -> Kernels:
 
 
 def with_only_own_kernels(recipe: Recipe) -> Recipe:
-    """Forget the choices that are the usual ones, so that they follow another GPU or engine."""
+    """Unset the kernel choices that equal the defaults, so that they follow a new GPU or engine."""
     return replace(recipe, kernels=Kernels(**_own_choices(recipe, _usual(recipe))))
 
 
@@ -302,7 +304,7 @@ def precision_refusals(recipe: Recipe) -> list[str]:
 
 
 def kernel_warnings(recipe: Recipe) -> list[str]:
-    """Name each unusual choice, since an edit elsewhere in a recipe can leave one behind."""
+    """Warn of each non-default kernel choice, which may be left over from before an edit."""
     usual, warnings = _usual(recipe), []
     for name, choice in _own_choices(recipe, usual).items():
         if name in _SET_BY_NEW_PLANS:

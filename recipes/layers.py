@@ -1,4 +1,4 @@
-"""What each layer of a decoder is, and the fewest fields of a `Model` that say so."""
+"""Converts between a `Model`'s pattern fields and the kind of each decoder layer."""
 
 import functools
 import itertools
@@ -19,7 +19,7 @@ class LayerKind(NamedTuple):
 
 
 def repeated(pattern: str, layers: int) -> str:
-    """Return a pattern's letter for each layer."""
+    """Repeat or cut `pattern` to one letter per layer."""
     return "".join(itertools.islice(itertools.cycle(pattern), layers))
 
 
@@ -65,14 +65,14 @@ def _hybrid_kinds(model: Model, pattern: str) -> tuple[LayerKind, ...]:
 
 
 def shortest_pattern(letters: str) -> str:
-    """Return the shortest pattern that comes twice or more in these letters, or else them."""
+    """Return the shortest pattern that repeats to give `letters`, or `letters` if none does."""
     lengths = range(1, len(letters) // 2 + 1)
     starts = (letters[:n] for n in lengths)
     return next((x for x in starts if repeated(x, len(letters)) == letters), letters)
 
 
 def attention_fields(is_full: Sequence[bool]) -> dict[str, Any]:
-    """Return the fields that give full attention to these layers, of which some must lack it."""
+    """Return the `Model` fields that place full attention as `is_full` says (not all True)."""
     letters = "".join("F" if full else "L" for full in is_full)
     every = letters.find("F") + 1
     if not every or letters == repeated(letters[:every], len(letters)):
@@ -81,7 +81,7 @@ def attention_fields(is_full: Sequence[bool]) -> dict[str, Any]:
 
 
 def ffn_fields(has_experts: Sequence[bool]) -> dict[str, Any]:
-    """Return the fields that give experts to these layers."""
+    """Return the `Model` fields that place experts as `has_experts` says."""
     letters = "".join("E" if experts else "D" for experts in has_experts)
     if "D" not in letters.lstrip("D"):
         return {"dense_layers": letters.count("D")}
@@ -94,5 +94,5 @@ def rope_pattern(has_rope: Sequence[bool]) -> str | None:
 
 
 def indexer_letters(first: int, period: int, layers: int) -> str:
-    """Return a letter a layer: the `first` so many have an indexer, and then one in each period."""
+    """Return an indexer pattern: F for the `first` layers, and then one F in every `period`."""
     return "".join("S" if max(n - first, 0) % period else "F" for n in range(1, layers + 1))

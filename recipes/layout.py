@@ -24,7 +24,7 @@ OFFLOADABLE_MODULES = (
 
 
 def _modules(key: str, value: Any, known: Sequence[str]) -> tuple[str, ...] | None:
-    """Return the modules of a list or of a text, each once and in their order."""
+    """Parse a list or a string of module names into a tuple in the order of `known`."""
     names = re.findall(r"[^\s,+]+", value.lower()) if isinstance(value, str) else value
     if not isinstance(names, list | tuple):
         raise FieldError(f"{key}={shown(value)} must be a list of {', '.join(known)}.")
@@ -80,9 +80,12 @@ class Layout(Checked):
 
     @property
     def name(self) -> str:
-        """Every searched axis that is not at its plainest, so that no two candidates collide."""
+        """A unique name, such as `tp2-sp-pp1-dp4-mbs1-zero1`. Optional axes appear only when used."""
         degrees = {"vpp": self.vpp, "cp": self.cp, "ep": self.ep, "etp": self.etp}
-        words = [f"tp{self.tp}", *["sp"] * self.sequence_parallel, f"pp{self.pp}"]
+        words = [f"tp{self.tp}"]
+        if self.sequence_parallel:
+            words.append("sp")
+        words.append(f"pp{self.pp}")
         words += [f"{axis}{degree}" for axis, degree in degrees.items() if degree > 1]
         words += [f"dp{self.dp}", f"mbs{self.mbs}", f"zero{self.zero}"]
         if self.recompute != "none":
@@ -96,7 +99,10 @@ class Layout(Checked):
             words += ["offload", *self.activation_offload]
         if self.dispatcher != "alltoall":
             words.append(self.dispatcher)
-        words += ["overlap"] * self.ep_overlap + ["graphs"] * self.cuda_graphs
+        if self.ep_overlap:
+            words.append("overlap")
+        if self.cuda_graphs:
+            words.append("graphs")
         if self.loss != "plain":
             words.append(f"{self.loss}loss")
         return "-".join(words)

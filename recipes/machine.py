@@ -1,4 +1,4 @@
-"""The memory of this machine: all that planning ever looks at, and only for `gpu=cpu`."""
+"""Reads this machine's memory limit. Planning uses it only for `gpu=cpu`."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ def memory_gib() -> float:
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Of this process's group and of those above it, in either version of cgroups."""
+    """Yield the memory limits in bytes of this process's cgroup and its parents (v1 or v2)."""
     groups = {Path()}
     with contextlib.suppress(OSError):
         for line in OWN_CGROUPS.read_text(encoding="utf-8").splitlines():

@@ -1,4 +1,4 @@
-"""A model's shape. docs/recipes.md and docs/architectures.md describe every field."""
+"""A model's architecture and shape. docs/models.md and docs/formats.md describe the fields."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -89,7 +89,7 @@ class Model(Checked):
 
     # The extensions. First, which layer stands where.
     # A pattern repeats, or is cut, to give a letter for each layer.
-    dense_layers: DepthOrZero = rarely_set(0)  # the first so many have no experts
+    dense_layers: DepthOrZero = rarely_set(0)  # leading layers without experts
     ffn_pattern: Annotated[str, Letters("DE", MAX_LAYERS)] | None = rarely_set(None)
     # F: full attention. L: the window or the gated delta net. For what `full_attention_every`
     # cannot say.
@@ -107,7 +107,7 @@ class Model(Checked):
     gated_delta: GatedDelta | None = rarely_set(None)
     attention_sinks: bool = rarely_set(False)
     attention_gate: bool = rarely_set(False)
-    chunked_window: bool = rarely_set(False)  # the window stands still: it is a chunk
+    chunked_window: bool = rarely_set(False)  # fixed chunks instead of a sliding window
     # "head" and "whole" have weights, over a head or the whole projection. "l2" has none, and
     # comes after RoPE in the layers that have it.
     qk_norm_kind: Annotated[str, OneOf("head", "whole", "l2")] = rarely_set("head")

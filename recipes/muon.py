@@ -19,7 +19,7 @@ def uses_muon(recipe: Recipe) -> bool:
 
 
 def splits_qkv(model: Model) -> bool:
-    """Return whether queries, keys and values are orthogonalized apart, though they are one weight.
+    """Return whether Muon orthogonalizes the Q, K and V parts of the fused weight separately.
 
     Before 0.19, Megatron would split a weight that also holds a gate at the wrong rows.
     """

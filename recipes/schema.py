@@ -1,4 +1,4 @@
-"""What a recipe holds. docs/recipes.md describes every field."""
+"""The dataclasses of a recipe. docs/formats.md describes the fields."""
 
 import re
 from dataclasses import dataclass, field
@@ -44,7 +44,10 @@ GENERATIONS = ("volta", "ampere", "ada", "hopper", "blackwell", "blackwell-ultra
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu(Checked):
-    """Peak rates are for dense matrices; link rates are per GPU and direction."""
+    """A GPU's specification.
+
+    Peak rates are for dense matrices; link rates are per GPU and direction.
+    """
 
     name: Name
     generation: Annotated[str, OneOf(*GENERATIONS)]
@@ -67,17 +70,17 @@ class Gpu(Checked):
     power_watts: Positive | None = rarely_set(None)  # its limit; None: as is usual for its rates
 
     def tflops(self, precision: str) -> float | None:
-        """The peak rate at a precision, or None where the card lacks it."""
+        """Return the peak TFLOP/s at a precision, or None if the GPU lacks that precision."""
         if self.is_cpu and precision == "fp32":
             return self.fp16_tflops
-        # fp32 products run as TF32, at half the 16-bit rate; before that existed, at an eighth.
+        # fp32 GEMMs run as TF32, at half the 16-bit rate; before that existed, at an eighth.
         fp32 = self.fp16_tflops / (2 if self.bf16_tflops else 8)
         rates = {"fp16": self.fp16_tflops, "bf16": self.bf16_tflops, "fp8": self.fp8_tflops}
         return {**rates, "fp4": self.fp4_tflops}.get(precision, fp32)
 
     @property
     def host_link_gb_per_s(self) -> float:
-        """Sixteen lanes of PCIe 3, 4 or 5."""
+        """The bandwidth to the host: by default, that of 16 lanes of the generation's PCIe."""
         usual = {"volta": 16, "ampere": 32, "ada": 32}.get(self.generation, 64)
         return self.pcie_gb_per_s or usual
 
@@ -114,7 +117,7 @@ class Cluster(Checked):
 
     @property
     def rank_memory_gib(self) -> float:
-        """What one rank may use: its card, or its share of a node without cards."""
+        """The memory that one rank may use: its GPU's, or on a CPU its share of the node's."""
         return self.gpu.memory_gib / (self.ranks_per_node if self.gpu.is_cpu else 1)
 
     @property
@@ -137,7 +140,7 @@ class Cluster(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class Kernels(Checked):
-    """None stands for the usual choice. `kernels.kernels_of` gives what a job runs."""
+    """A recipe's kernel choices. None means the default, which `kernels.kernels_of` resolves."""
 
     attention: Annotated[str, OneOf("fused", "flash", "unfused")] | None = rarely_set(None)
     context_exchange: Annotated[str, OneOf("ring", "all_to_all")] | None = rarely_set(None)
@@ -153,7 +156,7 @@ class Kernels(Checked):
 
 
 def release_named(version: object) -> str:
-    """Return the release that stands for a version, given as 0.18 or as 0.18.0."""
+    """Return the supported release in a version's series: 0.18.2 for 0.18 or 0.18.0."""
     text = f"{version:.2f}" if version == 0.2 else str(version)  # YAML reads 0.20 as a number
     for release in MEGATRON_RELEASES:
         if re.fullmatch(rf"{re.escape(release.rpartition('.')[0])}(\.[0-9]+)?", text):
@@ -202,7 +205,7 @@ class Launch(Checked):
         return max(own, self.megatron, key=MEGATRON_RELEASES.index)
 
     def has_megatron(self, first: str) -> bool:
-        """Return whether the job runs only on that release or later ones."""
+        """Return whether the job's Megatron release is `first` or later."""
         place = MEGATRON_RELEASES.index
         return place(self.own_megatron) >= place(release_named(first))
 
@@ -264,7 +267,7 @@ class Recipe(Checked):
 
     @property
     def microbatches(self) -> int:
-        """Those of one replica in a step: what others call gradient accumulation steps."""
+        """Micro-batches per step on one replica, also called gradient accumulation steps."""
         return self.training.gbs // (self.layout.mbs * self.layout.dp)
 
     @property

@@ -1,4 +1,4 @@
-"""The optional sections of a model. docs/architectures.md describes every field."""
+"""The optional sections of a model. docs/models.md describes the architectures."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -101,8 +101,8 @@ class Router(Checked):
     # transformers counts it among the parameters in some models, and is followed in that.
     selection_bias: Annotated[str, OneOf("none", "buffer", "parameter")] = "none"
     groups: Experts = 1
-    top_groups: Experts = 1  # a token chooses its experts within so many
-    # A group scores the sum of so many of its best experts. None: top_k // top_groups.
+    top_groups: Experts = 1  # the number of groups that a token is routed to
+    # A group scores the sum of this many of its best experts. None: top_k // top_groups.
     best_per_group: Experts | None = rarely_set(None)
     scale: Positive = 1.0  # of the weights of the chosen experts
     weighs_input: bool = rarely_set(False)  # of an expert, rather than its output

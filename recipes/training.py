@@ -191,7 +191,7 @@ class Training(Checked):
 
     @property
     def batch_in_words(self) -> str:
-        """The subject of a sentence on what every batch must be."""
+        """The global batch, or all batches of a schedule, as the messages of rules name it."""
         if not self.batch_grows:
             return f"gbs={self.gbs}"
         return f"each batch of batch_schedule ({', '.join(map(str, self.batches))})"
@@ -200,7 +200,7 @@ class Training(Checked):
         return phases_of(self.batch_schedule or ((0, self.gbs),), self.seq, tokens)
 
     def phases_between(self, steps_done: int, last_step: int) -> tuple[Phase, ...]:
-        """Return the batches of some steps, which may lie beyond the run's end."""
+        """Return the phases of steps `steps_done + 1` to `last_step`, even past the run's end."""
         return phases_within(self._phases_of(ENDLESS_TOKENS), steps_done, last_step)
 
     def samples_after(self, steps: int) -> int:
@@ -213,12 +213,12 @@ class Training(Checked):
 
     @property
     def mean_gbs(self) -> float:
-        """Of the steps that this job runs."""
+        """The mean global batch over the steps that this job runs."""
         return samples_in(self.phases) / self.own_steps
 
     @property
     def decay(self) -> str:
-        """The schedule that runs: a branch of a constant rate is wsd too."""
+        """The decay that actually runs. A branch always uses wsd."""
         return "wsd" if self.branch else self.schedule.decay
 
     @property
@@ -244,7 +244,7 @@ class Training(Checked):
 
     @property
     def trunk_steps(self) -> int:
-        """The steps that `tokens` take."""
+        """The steps needed to train on `tokens`. For a branch, that is its trunk's length."""
         return sum(phase.steps for phase in self._phases_of(self.tokens))
 
     @property
@@ -267,7 +267,7 @@ class Training(Checked):
         return samples_in(self.phases) * self.seq if self.branch else self.tokens
 
     def with_room_for_warmup(self) -> "Training":
-        """These settings, with the warm-up cut to a tenth of a run that is too short for it."""
+        """Return these settings with the warm-up cut to at most a tenth of the run."""
         warmup_steps = min(self.schedule.warmup_steps, self.trunk_steps // 10)
         if self.schedule.decay_steps and not self.branch:
             warmup_steps = min(warmup_steps, max(self.steps - self.decay_steps, 0))

@@ -1,1 +1,1 @@
-"""A model as blocks, each a list of operations. Counts, costs and rules are folds over those."""
+"""A model as blocks, each a list of operations. Counts, costs and rules derive from those."""

@@ -90,7 +90,7 @@ def _norm_and_rope(model: Model, how: Execution, tensor: Tensor, *, rope: bool) 
 
 
 def output_projection(model: Model, how: Execution, heads: Tensor) -> list[Op]:
-    """Return what leads from the heads' output back to the hidden states."""
+    """Return the ops from the heads' output back to the hidden states."""
     sinks = heads.heads * model.attention_sinks
     # The last GEMM shares the output that the scores save, unless it needs it quantized.
     kept = how.input_bytes("linear_proj")

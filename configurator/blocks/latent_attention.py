@@ -79,7 +79,7 @@ def _heads(model: Model, head_dim: int) -> Tensor:
 
 
 def _sparse_scores(model: Model, how: Execution, latent: LatentAttention, top_k: int) -> list[Op]:
-    """Return attention over the chosen keys, which are as many as a window of that size has.
+    """Return attention over the `top_k` chosen keys, costed as a window of that size.
 
     It attends to the latent itself: the up projection is applied to the queries and the output.
     """

@@ -1,4 +1,4 @@
-"""LoRA (Hu et al., 2021): every weight is frozen, and some GEMMs get a trained detour."""
+"""LoRA (Hu et al., 2021): every weight is frozen, and some GEMMs get a trained adapter."""
 
 from collections.abc import Iterator
 
@@ -19,11 +19,11 @@ from configurator.blocks.ops import (
     Op,
 )
 
-SUM_PASSES = 5  # the detour's output is scaled, then added to the GEMM's
+SUM_PASSES = 5  # the adapter's output is scaled, then added to the GEMM's
 
 
 def adapted(block: Block, how: Execution) -> Block:
-    """Return the block as it runs under `how.lora_rank`."""
+    """Return the block with frozen weights and adapters, or unchanged without LoRA."""
     if not how.lora_rank:
         return block
     return block._replace(ops=tuple(new for op in block.ops for new in _adapted(op, how)))

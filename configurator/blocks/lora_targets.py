@@ -1,4 +1,4 @@
-"""The GEMMs of a model that LoRA can adapt, and those that a recipe does."""
+"""Which GEMMs of a model LoRA can adapt, and which ones a recipe adapts."""
 
 from configurator.blocks.ops import Execution, Linear
 from configurator.blocks.stack import stack_of

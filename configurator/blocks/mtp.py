@@ -1,4 +1,4 @@
-"""What a layer of multi-token prediction (DeepSeek-V3) has beside the blocks of any layer."""
+"""The extra ops of a multi-token prediction layer (DeepSeek-V3)."""
 
 from configurator.blocks.ops import (
     ALL_GATHER,

@@ -1,4 +1,4 @@
-"""The operations that blocks are made of, for the whole model and whatever the layout.
+"""The operations that blocks are made of. Their shapes are global, independent of the layout.
 
 An op's `saved` is the bytes that stay in memory until the backward pass for each value of its
 output. Its `module` has Megatron's names for the parts around it that selective recomputation can
@@ -34,7 +34,7 @@ TO_EXPERTS_AND_BACK = "to_experts_and_back"  # over ep and etp
 
 
 class Execution(NamedTuple):
-    """The choices of a job that change what ops move and save. No shape depends on them."""
+    """The job's choices that change what ops move and save, but not their shapes."""
 
     value_bytes: int = 2  # of a weight or an activation
     fp8: bool = False  # the layers' GEMMs are quantized: to 8 bits, or with `fp4` to 4
@@ -69,7 +69,7 @@ class Tensor(NamedTuple):
 
 
 class Linear(NamedTuple):
-    """A GEMM with a weight, or with routed rows one for each expert."""
+    """A GEMM with one weight, or with one weight per expert if its rows are routed."""
 
     name: str  # Megatron's, and different for weights of different shapes
     input: Tensor
@@ -128,7 +128,7 @@ class Elementwise(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """A row of the word embeddings for each token."""
+    """An embedding lookup: one row of the word embeddings for each token."""
 
     input: Tensor  # as if it were one-hot
     output: Tensor
@@ -150,12 +150,12 @@ Op = Linear | Scores | Scan | Elementwise | Lookup | Collective
 
 
 def within(module: str, ops: Iterable[Op]) -> list[Op]:
-    """Return the ops as parts of a module that can be recomputed."""
+    """Return the ops tagged as belonging to `module`, for selective recomputation."""
     return [op._replace(module=f"{module} {op.module}".strip()) for op in ops]
 
 
 def offloaded_as(group: str, ops: Iterable[Op]) -> list[Op]:
-    """Return the ops as parts of a group whose saved tensors can wait on the host."""
+    """Return the ops tagged as belonging to `group`, for activation offloading."""
     return [x._replace(offload=group) if isinstance(x, Linear | Elementwise) else x for x in ops]
 
 
@@ -176,5 +176,5 @@ class Block(NamedTuple):
         return [op for op in self.ops if isinstance(op, Scan)]
 
     def input_widths(self, split: str) -> list[Number]:
-        """Return the widths of the GEMM inputs that are split in that way."""
+        """Return the widths of the GEMM inputs that have this `split`."""
         return [op.input.width for op in self.linears if op.input.split == split]

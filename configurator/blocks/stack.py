@@ -1,4 +1,4 @@
-"""A whole model: its distinct kinds of layer, which one stands where, and its two ends."""
+"""A whole model: its distinct kinds of layer, their order, the embedding and the output head."""
 
 import functools
 from typing import NamedTuple
@@ -44,7 +44,7 @@ _PLAIN = Execution()
 class Layer(NamedTuple):
     input: Tensor
     blocks: tuple[Block, ...]
-    uses: Number = 1  # so many layers of this kind share one set of weights
+    uses: Number = 1  # how many layers of this kind share one set of weights
 
     @property
     def is_mtp(self) -> bool:
@@ -61,9 +61,10 @@ class Layer(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """An encoder's layers come first in `order`, and then its decoder's.
+    """A model's layers, between the embedding (`first`) and the output head (`last`).
 
-    Layers of multi-token prediction are the last of the kinds, and are not in `order`.
+    In `order`, an encoder's layers come before its decoder's. Multi-token prediction layers are the
+    last of the `kinds`, and are not in `order`.
     """
 
     kinds: tuple[Layer, ...]
@@ -88,7 +89,7 @@ class Stack(NamedTuple):
 
     @property
     def is_mixed(self) -> bool:
-        """Whether the layers that a pipeline shares out are of several kinds."""
+        """Whether the layers that a pipeline splits are of more than one kind."""
         return sum(layer.input.rows == SEQ for layer in self.kinds) > 1
 
     @property
@@ -99,7 +100,7 @@ class Stack(NamedTuple):
 
     @property
     def depth(self) -> int:
-        """The layers that a pipeline's split counts: of an encoder-decoder, the encoder's."""
+        """The number of layers that a pipeline splits. For an encoder-decoder, the encoder's."""
         return sum(self.kinds[kind].input.rows == SEQ for kind in self.order)
 
     @property

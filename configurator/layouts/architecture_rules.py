@@ -13,7 +13,7 @@ from configurator.recipes.schema import Model, Recipe
 
 
 class _Limit(NamedTuple):
-    """What holds back the layouts of some models, until a release."""
+    """A restriction on some models' layouts, and the Megatron release that lifts it."""
 
     lifted_in: str
     concerns: Callable[[Model], object]
@@ -61,7 +61,7 @@ def _mamba_context_splits(r: Recipe, x: Layouts) -> Any:
 
 
 def _yarn_table_splits(r: Recipe, x: Layouts) -> Any:
-    """Megatron splits a table of YaRN's original positions over cp as it builds the model."""
+    """Return where cp divides YaRN's table of original positions, which Megatron splits."""
     scaling = r.model.rope_scaling
     runs_yarn = r.model.has_extensions or r.launch.has_megatron("0.19")
     if not (scaling and scaling.kind == "yarn" and runs_yarn):

@@ -5,6 +5,8 @@ from typing import Any
 
 from configurator.blocks.stack import stack_of
 from configurator.layouts.columns import NONE, has_module
+from configurator.layouts.feature import usual_recomputed_modules
+from configurator.layouts.feature_rules import has_yarn_table
 from configurator.layouts.pins import Pins
 from configurator.layouts.rule import Rule
 from configurator.recipes.kernels import kernels_of
@@ -14,8 +16,8 @@ from configurator.recipes.schema import Model, Recipe
 
 Modules = tuple[str, ...]
 
-# By the time that a freed byte costs: element-wise work, attention's scores where no fused kernel
-# spares them, narrow GEMMs, dense FFNs, and last the experts, whose tokens travel again.
+# Cheapest first, in time per byte freed: element-wise work, unfused attention scores, narrow
+# GEMMs, dense FFNs, and last the experts, whose tokens are dispatched again.
 _RECOMPUTED_IN_TURN = (
     ("layernorm", "moe_act"),
     ("core_attn",),
@@ -71,7 +73,7 @@ _UNASKED_RULES = (
 
 
 def auto_values(recipe: Recipe, pins: Pins) -> Pins:
-    """Return the values to try for each feature that has more than its plainest one."""
+    """Return the values that `auto` tries, for each feature that has alternatives."""
     gpu, model, precision = recipe.cluster.gpu, recipe.model, recipe.training.precision
     if gpu.is_cpu or not recipe.launch.runs_megatron:
         return {}
@@ -82,7 +84,7 @@ def auto_values(recipe: Recipe, pins: Pins) -> Pins:
     if gpu.generation == "other":  # the rest is known to work only on NVIDIA's GPUs
         return values
     if model.architecture == "decoder":
-        # A count stands for the fewest layers that do, as "all" does for `recompute_layers`.
+        # The search later lowers a count to the fewest layers that fit, as for `recompute_layers`.
         second = _OFFLOADED_EXPERTS if model.experts else model.layers - 1
         values["activation_offload"] = (None, _OFFLOADED_ATTENTION, *filter(None, [second]))
     # The fused loss rounds its gradient to bf16, and the others were never tried without it.
@@ -103,21 +105,19 @@ def auto_values(recipe: Recipe, pins: Pins) -> Pins:
 
 
 def auto_rules(asked: Collection[str]) -> list[Rule]:
-    """Return the rules on features that were not `asked` for. A rule's first axis is its own."""
+    """Return the rules that limit `auto`, except those whose first axis is in `asked`."""
     return [rule for rule in _UNASKED_RULES if rule.axes[0] not in asked]
 
 
 def _graphs_are_safe(model: Model) -> bool:
     """Return whether `auto` may graph the layers. Graphs of attention drop YaRN's rotation."""
-    has_yarn = model.rope_scaling and model.rope_scaling.kind == "yarn"
-    is_recurrent = model.hybrid_pattern or model.gated_delta
-    return not (is_recurrent or (has_yarn and not model.latent_attention))
+    return not (model.hybrid_pattern or model.gated_delta or has_yarn_table(model))
 
 
 def _fsdp_is_safe(recipe: Recipe) -> bool:
     """Return whether `auto` may use FSDP, which reads only its own checkpoints.
 
-    So it is not for `init`, nor for conversations, whose jobs start from weights even without it.
+    That rules out jobs with `init`, and jobs on conversations, which always load weights.
     """
     model = recipe.model
     is_unusual = model.hybrid_pattern or model.gated_delta or model.mtp_layers or model.indexer
@@ -126,7 +126,7 @@ def _fsdp_is_safe(recipe: Recipe) -> bool:
 
 
 def _recomputed_modules(recipe: Recipe) -> Iterator[Modules | None]:
-    """Yield ever larger sets of the model's modules. None is the usual set."""
+    """Yield growing sets of modules to recompute, with None for the default set."""
     kernels, ops = kernels_of(recipe), (op for x in stack_of(recipe.model).kinds for op in x.ops)
     useful = {name for op in ops for name in op.module.split()}
     if kernels.attention != "unfused":
@@ -137,7 +137,7 @@ def _recomputed_modules(recipe: Recipe) -> Iterator[Modules | None]:
         useful -= {"moe_act"}
     if kernels.fp8_recipe == "delayed":
         useful -= {"layernorm", "moe_act"}
-    usual = {"core_attn", "layernorm", "moe_act"} if kernels.grouped_gemm else {"core_attn"}
+    usual = set(usual_recomputed_modules(recipe))
     modules: list[str] = []
     for step in _RECOMPUTED_IN_TURN:
         if added := [name for name in step if name in useful]:

@@ -1,8 +1,8 @@
-"""Splitting layers of unlike cost among the chunks of a pipeline.
+"""Balances layers of unequal cost across the chunks of a pipeline.
 
-What a micro-batch passes is a row of units, each a layer, the embedding, the prediction layers or
-the loss. A chunk is a run of one or more of them. Loads are whole numbers, so that every machine
-breaks ties alike.
+A micro-batch passes a sequence of units: the embedding, the layers, the prediction layers and the
+loss. A chunk is one or more consecutive units, and a round is one chunk on every rank. Loads are
+integers, so that every machine breaks ties alike.
 """
 
 import bisect
@@ -20,7 +20,7 @@ class _Limit(NamedTuple):
 
 
 def _filled(limits: Sequence[_Limit], chunks: int, units: int) -> Bounds | None:
-    """Return the first `units` in so many chunks within the limits, or None if they do not go.
+    """Split the first `units` into `chunks` chunks within the limits, or return None.
 
     The last chunks are filled first, since the first hold activations longest.
     """
@@ -41,7 +41,7 @@ def _heaviest(sums: Sequence[Sums], bounds: Bounds) -> int:
 
 
 def _lightened(sums: Sequence[Sums], bounds: Bounds, others: Sequence[_Limit] = ()) -> Bounds:
-    """Return the bounds, within other limits, whose heaviest chunk is as light as it can be."""
+    """Return the bounds that minimize the heaviest chunk, subject to the `others` limits."""
     chunks, units = len(bounds) - 1, bounds[-1]
     too_little, enough = 0, _heaviest(sums, bounds)
     most = enough - 1  # often there is nothing to gain, which one try shows
@@ -59,9 +59,9 @@ def _evenly(chunks: int, units: int) -> Bounds:
 
 
 def _clipped(sums: Sums, chunks: int) -> Sums:
-    """Return the loads with each unit that overfills a chunk cut to the others' mean chunk.
+    """Return the loads, with any unit heavier than a mean chunk capped at that mean.
 
-    To fill its whole round to such a unit would make rounds so unlike that the pipeline stalls.
+    Filling a whole round up to such a unit would make rounds so unequal that the pipeline stalls.
     """
     loads = [end - start for start, end in itertools.pairwise(sums)]
     rest = sums[-1]
@@ -78,7 +78,7 @@ def _best_of(bounds: Bounds, first: Sequence[Sums], second: Sequence[Sums]) -> B
 
 
 def best_stages(first: Sequence[Sums], second: Sequence[Sums]) -> Bounds:
-    """Return the stages whose heaviest is least by the `first` load, and then by the `second`."""
+    """Return the split that minimizes the heaviest stage by `first`, with ties by `second`."""
     return _best_of(_evenly(len(first), len(first[0]) - 1), first, second)
 
 
@@ -91,7 +91,7 @@ def _reach(sums: Sums, most: int, chunks: int) -> Bounds:
 
 
 def fastest_rounds(seconds: Sums, pp: int, vpp: int) -> Bounds:
-    """Return an interleaved split. Round by round from the last, its slowest chunk is least."""
+    """Return an interleaved split that minimizes each round's slowest chunk, last round first."""
     whole, clipped = ([x] * (pp * vpp) for x in (seconds, _clipped(seconds, pp * vpp)))
     bounds = _evenly(pp * vpp, len(seconds) - 1)
     most, reach = _heaviest(whole, bounds), bounds

@@ -1,4 +1,4 @@
-"""Many layouts at once, one NumPy column an axis. One layout is a column of length 1."""
+"""A table of layouts, with one NumPy column per axis."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -56,7 +56,7 @@ _MODULES = {"recompute_modules": RECOMPUTABLE_MODULES, "activation_offload": OFF
 
 
 def encoded(axis: str, value: Any) -> int:
-    """Return an axis's value as its column holds it. The plainest choice of a mode is 0."""
+    """Return an axis's value as the integer that its column holds. A feature that is off is 0."""
     if axis in _MODES:
         return _MODES[axis].index(value)
     if isinstance(value, tuple):
@@ -115,12 +115,12 @@ class Layouts:
         return Layouts(**{**self.columns, **columns})
 
     def values(self, row: int) -> dict[str, Any]:
-        """One row's axes, as `Layout` spells them."""
+        """Return one row's axes, with the values that `Layout` uses."""
         present = (axis for axis in AXES if axis in self.columns)
         return {axis: decoded(axis, int(self.columns[axis][row])) for axis in present}
 
 
 def recomputed_share(x: Layouts, chunk_layers: Column) -> Column:
-    """Return the share of a chunk of so many layers that is recomputed in full."""
+    """Return the fully recomputed share of a chunk that has `chunk_layers` layers."""
     some = np.minimum(x.recompute_layers / chunk_layers, 1)
     return np.asarray((x.recompute == FULL) * np.where(x.recompute_layers == ALL_LAYERS, 1, some))

@@ -1,4 +1,4 @@
-"""The GPUs, groups and tokens that the libraries DeepEP and HybridEP take.
+"""The limits of the DeepEP and HybridEP libraries on GPUs, group sizes and tokens.
 
 The limits are the assertions of DeepEP 1.2.1 and of its hybrid-ep branch. Both exchange tokens
 among the ep x etp consecutive ranks of an expert group.

@@ -1,10 +1,11 @@
-"""An optional feature of a layout, and what the rules of several features ask."""
+"""`Feature`, which builds the rules of one optional layout axis, and predicates they share."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from configurator.blocks.ops import SELECTIVE_MODULES
 from configurator.layouts.columns import (
     SELECTIVE,
     USUAL_MODULES,
@@ -25,7 +26,7 @@ class Feature(NamedTuple):
     is_on: Callable[[Column], Column]
 
     def rule(self, name: str, more_axes: tuple[str, ...], allows: _Test, reason: str) -> Rule:
-        """Return a rule that holds, and costs next to nothing, where the feature is off."""
+        """Return a rule that is evaluated only for the layouts that have the feature on."""
 
         def holds(r: Recipe, x: Layouts) -> Any:
             is_on = self.is_on(x.columns[self.axis])
@@ -34,9 +35,14 @@ class Feature(NamedTuple):
         return Rule(name, (self.axis, *more_axes), holds, reason)
 
 
+def usual_recomputed_modules(recipe: Recipe) -> tuple[str, ...]:
+    """Return what recompute=selective recomputes when `recompute_modules` is not set."""
+    return SELECTIVE_MODULES if kernels_of(recipe).grouped_gemm else SELECTIVE_MODULES[:1]
+
+
 def recomputes(r: Recipe, x: Layouts, *modules: str) -> Column:
     """Return where recompute=selective runs any of these modules again."""
-    usual = ("core_attn", "layernorm", "moe_act") if kernels_of(r).grouped_gemm else ("core_attn",)
+    usual = usual_recomputed_modules(r)
     is_usual = (x.recompute_modules == USUAL_MODULES) & any(name in usual for name in modules)
     is_named = has_module("recompute_modules", x.recompute_modules, *modules)
     return np.asarray((x.recompute == SELECTIVE) & (is_usual | is_named))

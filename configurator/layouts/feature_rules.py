@@ -41,7 +41,7 @@ from configurator.recipes.layers import DENSE, layer_kinds
 from configurator.recipes.schema import Model, Recipe
 
 
-def _scales_late(r: Recipe) -> bool:
+def _has_delayed_scaling(r: Recipe) -> bool:
     return kernels_of(r).fp8_recipe == "delayed"
 
 
@@ -126,7 +126,9 @@ def _overlaps_prediction(r: Recipe, x: Layouts) -> Any:
 
 def _overlaps_full_recompute(r: Recipe, x: Layouts) -> Any:
     model = r.model
-    is_excluded = model.dropout or model.score_dropout or model.mtp_layers > 1 or _scales_late(r)
+    is_excluded = (
+        model.dropout or model.score_dropout or model.mtp_layers > 1 or _has_delayed_scaling(r)
+    )
     is_possible = r.launch.has_megatron("0.21") and not is_excluded
     return (x.recompute != FULL) | ((x.zero < 2) & is_possible)
 
@@ -340,13 +342,13 @@ _RECOMPUTE_RULES = (
     _SELECTIVE.rule(
         "recompute_delayed_fp8",
         ("recompute_modules",),
-        lambda r, x: not _scales_late(r) or ~recomputes(r, x, "layernorm", "moe_act"),
+        lambda r, x: not _has_delayed_scaling(r) or ~recomputes(r, x, "layernorm", "moe_act"),
         "fp8_recipe=delayed cannot recompute layernorm or moe_act: name other recompute_modules",
     ),
 )
 
 
-# Megatron on the recipe's own release starts such a job. It ignores the feature, or may go wrong.
+# Rules that Megatron does not enforce: the job starts, but ignores the feature or may go wrong.
 CAUTIONS = (
     *("dispatcher_experts", "deepep_gpu", "hybridep_gpu", "hybridep_ranks", "overlap_last_layer"),
     *("overlap_lone_expert", "overlap_fsdp", "graphs_architecture", "graphs_fsdp", "graphs_empty"),

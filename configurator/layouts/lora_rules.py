@@ -30,7 +30,7 @@ def _adapts_unsplit(recipe: Recipe) -> bool:
 
 
 def _split_widths(recipe: Recipe) -> list[int]:
-    """Return the adapters' widths that tp splits, beyond those that it splits in the model."""
+    """Return the adapter widths that tp must divide, in addition to the model's own."""
     rank = recipe.training.lora_rank or 0
     split = (op for op in _adapted(recipe) if TP in (op.input.split, op.output.split))
     return [rank if op.output.split == TP else op.output.width for op in split]
@@ -73,7 +73,7 @@ LORA_RULES = (
         "zero",
         lambda _, x: x.zero <= 1,
         "zero={zero} must be 0 or 1 under mode=lora: Bridge loads the frozen weights before FSDP "
-        "could shard them. Use tp or pp to share them out",
+        "could shard them. Use tp or pp to shard them",
     ),
     _rule(
         "lora_ep_overlap",
@@ -108,7 +108,7 @@ def _unknown_target(model: Model, target: str) -> str:
 
 
 def target_refusals(recipe: Recipe) -> list[str]:
-    """Return what is wrong with each target that the model does not have."""
+    """Return an error message for each of `lora_targets` that the model does not have."""
     model, targets = recipe.model, recipe.training.lora_targets
     return [_unknown_target(model, x) for x in targets if x not in target_choices(model)]
 

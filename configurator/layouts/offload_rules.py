@@ -1,4 +1,4 @@
-"""The rules of keeping activations and the optimizer's state on the host, under Megatron."""
+"""Megatron's rules for offloading activations and optimizer state to host memory."""
 
 from typing import Any
 

@@ -27,7 +27,7 @@ def _rule(
 
 
 def packing_notes(recipe: Recipe) -> list[str]:
-    """Return what packed conversations need installed on GPUs, beyond what other jobs need."""
+    """Return notes on the library versions that packed conversations need on GPUs."""
     model, on_gpu = recipe.model, not recipe.cluster.gpu.is_cpu
     if not (recipe.training.is_on_chats and on_gpu):
         return []
@@ -62,7 +62,8 @@ PACKING_RULES = (
         "packs_overlap_prediction",
         ("ep_overlap",),
         lambda r, x: (x.ep_overlap == 0) | (r.model.mtp_layers == 0),
-        "ep_overlap=true needs model.mtp_layers=0: its schedule predicts on no packed sequences",
+        "ep_overlap=true needs model.mtp_layers=0: its schedule cannot run multi-token "
+        "prediction on packed sequences",
     ),
     # That schedule replays a layer by itself, and its router would see another pack's padding.
     _rule(

@@ -1,4 +1,4 @@
-"""Pins: the values that the user allows for an axis, read as people write them."""
+"""Parses pins: the values to which the user restricts a layout axis."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -24,11 +24,11 @@ _SWITCH_WORDS = {
 
 
 class _Implied(tuple[str, ...]):
-    """The modes of `recompute` that follow from other pins, and go when those do."""
+    """Values of `recompute` that other pins imply. They are dropped along with those pins."""
 
 
 def read_pins(axes: Mapping[str, Any]) -> Pins:
-    """Return the pins from `auto`, one value or a list for each axis."""
+    """Parse the pins from a mapping that gives each axis `auto`, one value or a list."""
     pins = {}
     for axis in AXES:
         given = axes.get(axis)
@@ -93,7 +93,7 @@ def _value(axis: str, value: Any) -> Any:
 
 
 def read_libraries(key: str, value: Any) -> tuple[str, ...]:
-    """Return the libraries of a list or of a text, each once and in their order."""
+    """Parse a list or a string of library names into a tuple in the order of `LIBRARIES`."""
     if value is None or str(value).lower() == "none":
         return ()
     names = value if isinstance(value, list | tuple) else re.findall(r"[^\s,+]+", shown(value))

@@ -30,7 +30,7 @@ _FP8_MULTIPLE = 16  # cuBLAS takes rows of whole 16 bytes
 
 
 def _microbatches(r: Recipe, x: Layouts) -> Column:
-    """Return those of a step, or under a batch schedule what divides those of every step."""
+    """Return the micro-batches per step; under a batch schedule, their common divisor."""
     return np.asarray(r.training.batch_divisor // (x.mbs * data_parallel(r.cluster.gpus, x)))
 
 
@@ -168,7 +168,7 @@ RULES = (
         "context_kernel",
         ("cp",),
         lambda r, x: (x.cp == 1) | planned_software(r).fused_attention | r.cluster.gpu.is_cpu,
-        "cp={cp} needs fused attention, which this precision, card or head size lacks, or "
+        "cp={cp} needs fused attention, which this precision, GPU or head size lacks, or "
         "kernels.attention turns off",
     ),
     Rule(

@@ -15,7 +15,7 @@ TP_OVERLAP_SIZES = (2, 4, 8, 16, 32)
 
 
 class Traits(NamedTuple):
-    """How a stack of software differs in memory and traffic. Its speed is in fitted constants."""
+    """How a software stack differs in memory and traffic. Its speed is in the fitted constants."""
 
     # Each tp rank sends only its slice to the next stage, even without sequence parallelism.
     slices_pipeline_sends: bool = False
@@ -53,7 +53,7 @@ class Software(NamedTuple):
     grouped_gemm: bool = True
     fp8_recipe: str = "tensorwise"
     expandable_segments: bool = False
-    # The experts are two kernels that need no word from the host. We do not ask for them.
+    # The experts are two kernels that need no sync with the host. We do not ask for them.
     fused_experts: bool = False
     gathers_mxfp8: bool = True  # rather than its weights in 16 bits
     megatron_series: int = 16  # of megatron-core 0.16

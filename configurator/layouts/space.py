@@ -1,4 +1,4 @@
-"""Every legal layout, built one axis at a time and filtered as soon as a rule can judge."""
+"""Enumerates legal layouts, adding one axis at a time and applying each rule as early as it can."""
 
 import math
 from collections import Counter
@@ -33,7 +33,7 @@ def divisors(number: int) -> list[int]:
 
 
 def _needs_detail(axis: str, mode: str) -> Rule:
-    """Return the rule that keeps a mode from the 0 that its axis has only for the other modes."""
+    """Return the rule that under recompute=`mode`, `axis` is not 0, the other modes' filler."""
     return Rule(
         f"{mode}_recompute",
         ("recompute", axis),
@@ -92,7 +92,7 @@ class Space:
     def extended(
         self, table: Layouts, axes: Sequence[str], only: Mapping[str, Sequence[int]] | None = None
     ) -> Layouts:
-        """Return the rows with each legal value of the axes that they lack, or of those `only`."""
+        """Extend each row with every legal value of the missing `axes`, restricted to `only`."""
         for axis in axes:
             if axis not in table.columns:
                 values = [x for x in self.values[axis] if x in (only or {}).get(axis, [x])]
@@ -101,7 +101,7 @@ class Space:
         return table
 
     def allows(self, table: Layouts, axis: str) -> Column:
-        """Return which of some whole layouts are still legal after a change to one axis."""
+        """Return which complete layouts are still legal after a change to `axis`."""
         checks = (rule.check(self.recipe, table) for rule in self._rules_of[axis])
         return np.asarray(np.all([np.ones(len(table), bool), *checks], axis=0))
 
@@ -119,7 +119,7 @@ class Space:
         return True
 
     def sample(self, most: int) -> tuple[Layouts, int]:
-        """Return every legal layout, or one in n at random so that at most `most` stay; and n.
+        """Return at most `most` legal layouts, sampled at random, and how many each stands for.
 
         `removed` then holds the counts for the whole space.
         """
@@ -135,7 +135,10 @@ class Space:
     def _with_axis(
         self, table: Layouts, axis: str, allowed: Sequence[int], weight: int = 0
     ) -> Layouts:
-        """With a `weight`, it counts what the rules remove, each row for so many."""
+        """Return the legal combinations of the table's rows with the `allowed` values of `axis`.
+
+        With a `weight`, each removed row is counted that many times in `removed`.
+        """
         values = np.array(allowed, dtype=np.int64)
         if len(table) * len(values) > MAX_TABLE_ROWS:
             raise InputError(

@@ -1,7 +1,7 @@
-"""Sharing layers among the chunks of a pipeline.
+"""Splits identical layers across the chunks of a pipeline.
 
 A micro-batch passes chunk 0 of every rank, then chunk 1 of every rank, and so on. Each such round
-moves at the pace of its largest chunk, so chunks of one round are made equal where they can be.
+takes as long as its largest chunk, so chunks of one round are made equal where they can be.
 """
 
 import functools
@@ -34,13 +34,13 @@ def is_even(chunks: ChunkLayers) -> bool:
 
 
 def even_split(layers: int, pp: int, vpp: int) -> ChunkLayers | None:
-    """The same number of layers in every chunk, where they divide so."""
+    """Return the split with the same number of layers in every chunk, or None if there is none."""
     each, rest = divmod(layers, pp * vpp)
     return None if rest else ((each,) * vpp,) * pp
 
 
 def _split(layers: int, pp: int, vpp: int, loss_slots: int) -> ChunkLayers:
-    """The split in which the loss takes the place of up to `loss_slots` layers."""
+    """Return the split in which the loss takes the place of up to `loss_slots` layers."""
     per_rank = max(-(-(layers + loss_slots) // pp), vpp)
     size, larger_rounds = divmod(per_rank, vpp)
     # Early chunks hold activations longest, so the larger rounds come last.
@@ -66,7 +66,7 @@ def _split(layers: int, pp: int, vpp: int, loss_slots: int) -> ChunkLayers:
     return tuple(map(tuple, chunks))
 
 
-def _pace_in_layers(chunks: ChunkLayers, loss_layers: float) -> float:
+def _slowest_chunks_in_layers(chunks: ChunkLayers, loss_layers: float) -> float:
     *early_rounds, last_round = zip(*chunks, strict=True)
     return float(sum(map(max, early_rounds)) + max(*last_round, last_round[-1] + loss_layers))
 
@@ -84,5 +84,5 @@ def splits(layers: int, pp: int, vpp: int, loss_layers: float) -> tuple[ChunkLay
         return ()
     slot_counts = sorted({0, math.floor(loss_layers), math.ceil(loss_layers)})
     options = [_split(layers, pp, vpp, min(slots, layers)) for slots in slot_counts]
-    fastest = min(options, key=lambda chunks: _pace_in_layers(chunks, loss_layers))
+    fastest = min(options, key=lambda chunks: _slowest_chunks_in_layers(chunks, loss_layers))
     return tuple(dict.fromkeys([fastest, options[0]]))
