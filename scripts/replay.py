@@ -1,4 +1,4 @@
-"""Replay the tuner on the sweeps of data/runs.csv. --write updates docs/tuning-method.md.
+"""Replay the tuner on the sweeps of data/runs.csv. --write updates docs/tuning.md.
 
 python scripts/replay.py [--write]
 """
@@ -21,7 +21,7 @@ from configurator.cost.calibration import Calibration, shipped_calibration
 from configurator.measurements.runs import Run
 from configurator.tune.next_trial import LIKELY, MARGIN, Choice, Chooser
 
-PAGE = Path(__file__).parent.parent / "docs" / "tuning-method.md"
+PAGE = Path(__file__).parent.parent / "docs" / "tuning.md"
 MIN_ROWS = 10
 NEAR = 1.02  # times the sweep's best step time
 THRESHOLDS = sorted({0.02, LIKELY, 0.1, 0.2, 0.3})

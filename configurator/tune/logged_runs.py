@@ -1,4 +1,4 @@
-"""Logs of any jobs as measured runs. docs/calibration.md states the rules."""
+"""Logs of any jobs as measured runs. docs/tuning.md states the rules."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""A trial's result, from its logs and its ending. docs/tuning-logs.md states the rules."""
+"""A trial's result, from its logs and its ending. docs/tuning.md states the rules."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Which layout to try next. docs/tuning-method.md explains the method."""
+"""Which layout to try next. docs/tuning.md explains the method."""
 
 import math
 from collections.abc import Mapping, Sequence

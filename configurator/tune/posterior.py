@@ -1,6 +1,8 @@
 """What the trials so far say about the untried layouts: how fast they are, and whether they fit.
 
-docs/tuning-method.md says where the numbers come from. Errors are in logarithms, so about shares.
+RESIDUAL, the two reaches, NOISE and ROUGHNESS were chosen on the published sweeps (docs/tuning.md).
+PEAK_ERROR is the memory model's error. MINOR_STEP and LIMIT_ERROR are a judgement.
+Errors are in logarithms, so about shares.
 """
 
 import itertools

@@ -470,5 +470,5 @@ def test_the_runner_finds_the_recipe_that_the_job_carries(configure, tmp_path, m
 
 
 def test_the_docs_name_the_commit_that_was_checked():
-    page = (Path(__file__).parents[2] / "docs" / "bridge.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "engines.md").read_text(encoding="utf-8")
     assert bridge.COMMIT[:12] in re.findall(r"`(\w+)`", page)
