@@ -80,7 +80,7 @@ class Layout(Checked):
 
     @property
     def name(self) -> str:
-        """A unique name, such as `tp2-sp-pp1-dp4-mbs1-zero1`. Optional axes appear only when used."""
+        """A unique name, such as `tp2-sp-pp1-dp4-mbs1-zero1`. It omits unused optional axes."""
         degrees = {"vpp": self.vpp, "cp": self.cp, "ep": self.ep, "etp": self.etp}
         words = [f"tp{self.tp}"]
         if self.sequence_parallel:

@@ -55,9 +55,13 @@ class Layer(NamedTuple):
         return [op for block in self.blocks for op in block.ops]
 
     @property
-    def to_experts(self) -> Collective | None:
+    def expert_exchanges(self) -> list[Collective]:
         ops = (op for block in self.blocks if block.role == EXPERTS for op in block.ops)
-        return next((x for x in ops if isinstance(x, Collective) and x.tensor.rows == ROUTED), None)
+        return [x for x in ops if isinstance(x, Collective) and x.tensor.rows == ROUTED]
+
+    @property
+    def to_experts(self) -> Collective | None:
+        return next(iter(self.expert_exchanges), None)
 
 
 class Stack(NamedTuple):

@@ -18,8 +18,8 @@ from configurator.recipes.schema import Recipe
 FORMAT = 2
 SHIPPED_FILE = Path(__file__).with_name("shipped.json")
 FORMAT_1_FILE = SHIPPED_FILE.with_name("format_1_constants.json")  # where such files started
-RANGE_COVERAGE = 0.8  # the share of runs, left out of the fit, that fell within the range
-# A model's fields that bring a block, with the words for such a job.
+RANGE_COVERAGE = 0.8  # the share of held-out runs that fell within the range
+# The model fields that add a kind of block, each with its name in messages.
 _BLOCKS = {
     "experts": "expert",
     "latent_attention": "latent-attention",
@@ -32,7 +32,7 @@ _BLOCKS = {
 
 @dataclass(frozen=True)
 class StepRange(Checked):
-    """Measured over predicted step time."""
+    """The likely range of the ratio of measured to predicted step time."""
 
     low: Annotated[float, Range(0.01, 1)]
     high: Annotated[float, Range(1, 100)]
@@ -68,12 +68,12 @@ class Calibration(Checked):
             Range(prior_of(key).low / 10, prior_of(key).ceiling).check(f"constants.{key}", value)
 
     def covers(self, recipe: Recipe) -> bool:
-        """Return whether runs like this one were measured. None ran transformers' own models."""
+        """Return whether Megatron jobs on this GPU were measured. Other engines never were."""
         on_gpu = recipe.cluster.gpu.name in self.measured_gpus
         return on_gpu and recipe.launch.runs_megatron
 
     def unmeasured_features(self, recipe: Recipe) -> list[str]:
-        """Return the features that neither these runs had nor the shipped ones."""
+        """Return the job's features that are in neither this calibration nor the shipped one."""
         measured = (*self.measured_features, *shipped_calibration().measured_features)
         return [name for name in features_of(recipe) if name not in measured]
 
@@ -120,7 +120,7 @@ def _from_document(values: dict[str, Any], path: Path) -> Calibration:
 
 
 def _from_format_1(values: dict[str, Any]) -> Calibration:
-    """Move today's constants by as much as the user's runs moved those of the older formulas."""
+    """Convert a format-1 file: scale each shipped constant as the user's fit scaled it."""
     shipped = shipped_calibration()
     added = {
         "measured_features": shipped.measured_features,

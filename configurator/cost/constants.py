@@ -1,4 +1,4 @@
-"""The constants of the time model: what each means, and where it may lie."""
+"""The constants of the time model, with the meaning, prior and limits of each."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
@@ -11,7 +11,7 @@ Values = Mapping[str, float]  # by `name`, or as in `name.hopper` where it varie
 
 
 class Prior(NamedTuple):
-    """What is believed before any measurement."""
+    """A constant's value before fitting, and the limits of a fit."""
 
     value: float
     low: float
@@ -20,7 +20,7 @@ class Prior(NamedTuple):
 
     @property
     def ceiling(self) -> float:
-        """The most that makes any sense: a share cannot pass 1."""
+        """The largest value that a calibration file may give. A share cannot exceed 1."""
         return 1 if 0.5 < self.high <= 1 else 10 * self.high
 
 
@@ -116,7 +116,7 @@ class Constants:
     step_launch_seconds: Annotated[Number, Prior(1e-2, 1e-3, 5e-2)]
     # Time lost to the slowest GPU, as a share of the step for each doubling of the GPUs.
     straggler_share: Annotated[Number, Prior(4e-3, 5e-4, 2e-2)]
-    # How much longer everything takes on one cluster, as from a power cap. For calibration.
+    # A cluster's overall slowdown, as from a power cap. Calibration files store it by this name.
     pace: Annotated[Number, Prior(1, 0.25, 4, "generation")]
 
 

@@ -1,4 +1,4 @@
-"""What DeepSpeed 0.20 and Lightning's DDP hold and send of a model's state, for each parameter.
+"""Memory and traffic of the model state under DeepSpeed 0.20 and Lightning's DDP.
 
 The counts follow DeepSpeed's source, and the tests hold them against its real tensors.
 """
@@ -32,7 +32,7 @@ HOST_MEMORY_BYTES_PER_SECOND = 100e9  # of a node
 HOST_ADAM_BYTES_PER_PARAMETER = 28 + 4 + 2  # the update, the norm and the cast back
 
 
-class State(NamedTuple):
+class ZeroState(NamedTuple):
     """Bytes on one GPU."""
 
     weights: Number
@@ -48,7 +48,7 @@ def _parameters(shard: Shard) -> Number:
 
 
 def autocasts(shard: Shard) -> Number:
-    """Lightning's DDP keeps the model in fp32, and casts as it goes."""
+    """Return where the job runs under Lightning's DDP, which keeps fp32 weights and autocasts."""
     return shard.job.ddp_at_zero_0 & (shard.layouts.zero == 0)
 
 
@@ -60,7 +60,7 @@ def _accumulates_whole_in_fp32(shard: Shard) -> Number:
     return (shard.layouts.zero == 1) & (shard.job.grad_bytes > shard.job.value_bytes)
 
 
-def state(shard: Shard) -> State:
+def state(shard: Shard) -> ZeroState:
     job, zero, value = shard.job, shard.layouts.zero, shard.job.value_bytes
     whole = _parameters(shard)
     on_gpu, share = ~_offloads(shard), whole / shard.dp
@@ -71,31 +71,31 @@ def state(shard: Shard) -> State:
     bucket = np.minimum(3 * REDUCE_BUCKET_PARAMETERS + largest, REDUCE_BUCKET_PARAMETERS + whole)
     is_mixed = value < FP32_BYTES
     flattened = np.where(is_mixed, whole, np.minimum(whole, STAGE_0_BUCKET_PARAMETERS))
-    ddp = State(FP32_BYTES * whole, FP32_BYTES * whole, 2 * FP32_BYTES * whole, 0, 0)
+    ddp = ZeroState(FP32_BYTES * whole, FP32_BYTES * whole, 2 * FP32_BYTES * whole, 0, 0)
     adam = 3 * FP32_BYTES * share * on_gpu
     stages = [
-        State(
+        ZeroState(
             value * whole,
             value * whole,
             (2 + is_mixed) * FP32_BYTES * whole,
             0,
             FP32_BYTES * flattened,
         ),
-        State(
+        ZeroState(
             value * whole,
             (value + FP32_BYTES * in_fp32) * whole,
             adam,
             value * bucket * ~(in_fp32 & on_gpu),  # that one reduces a 16-bit copy of them all
             np.where(in_fp32, value * whole, FP32_BYTES * share) * on_gpu,
         ),
-        State(
+        ZeroState(
             value * whole,
             value * share * on_gpu,
             adam,
             value * bucket,
             (value + FP32_BYTES) * share * on_gpu,
         ),
-        State(
+        ZeroState(
             value * (share * ~_offloads(shard, PARAMETERS_ON_HOST) + gathered),
             job.grad_bytes * share * on_gpu,
             adam,
@@ -104,11 +104,11 @@ def state(shard: Shard) -> State:
         ),
     ]
     choice = np.where(autocasts(shard), len(stages), zero)
-    return State(*(np.choose(choice, options) for options in zip(*stages, ddp, strict=True)))
+    return ZeroState(*(np.choose(choice, options) for options in zip(*stages, ddp, strict=True)))
 
 
 def host_bytes(shard: Shard) -> Number:
-    """Of a node: what is offloaded, or else the whole model as each rank first builds it."""
+    """Return a node's host bytes: the offloaded state, or the model that each rank builds."""
     job, whole = shard.job, _parameters(shard)
     ranks = np.minimum(job.gpus, job.gpus_per_node)
     each = HOST_OPTIMIZER_BYTES + job.value_bytes * _offloads(shard, PARAMETERS_ON_HOST)
@@ -140,7 +140,7 @@ def replica_seconds(shard: Shard, c: Constants, forward: Number, backward: Numbe
 
 
 def offload_seconds(shard: Shard) -> Number:
-    """Traffic over PCIe, and Adam on the host, which the ranks of a node share."""
+    """Return the time of offloading: traffic over PCIe, and Adam on the node's shared host."""
     job, count = shard.job, shard.microbatches
     # Gradients go down with every micro-batch, and their running sum comes up to meet them.
     gradient_bytes = 2 * job.value_bytes * (count - 1) + FP32_BYTES

@@ -33,7 +33,7 @@ def once_each(shard: Shard, axes: Sequence[str], cost: Callable[[Shard], Result]
 
 
 def distinct_rows(columns: Sequence[Column]) -> tuple[Column, Column]:
-    """Return a row for each distinct combination, and for each row the place of its own."""
+    """Return one row index per distinct combination, and each row's index among those."""
     keys = np.zeros(len(columns[0]), dtype=np.int64)
     for column in columns if len(keys) else ():
         low, high = int(column.min()), int(column.max())

@@ -1,4 +1,4 @@
-"""The itemised estimate of a recipe: the search's own formulas, on every stage."""
+"""The itemised time and memory of recipes, by the same formulas that the search uses."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

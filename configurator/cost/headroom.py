@@ -1,7 +1,7 @@
-"""What a job needs beyond the tensors that can be counted, and how much more it may need.
+"""Memory allowances beyond the counted tensors: the expected overhead, and the safety margin.
 
 Each allowance is a share of something counted. scripts/headroom.py derives them from published
-runs, as docs/memory.md explains.
+runs, as docs/cost-model.md explains.
 """
 
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class Exposure(NamedTuple):
     routing: Number = 0  # one standard deviation of a GPU's routed activations
 
 
-# A job that lacks the first does not fit. One that lacks the second, in its place, is tight.
+# A job without room for EXPECTED does not fit. One without room for WITH_HEADROOM is tight.
 EXPECTED = Exposure(base=0, transient=0.02, temporary=0.2, streams=0, routing=3)
 WITH_HEADROOM = Exposure(base=2 * GIB, transient=0.05, temporary=0.9, streams=0.25, routing=3.5)
 # The most that the readings show: of a GPU's tokens over their mean, and of `Exposure.routing` over
@@ -47,7 +47,7 @@ def routing_bytes(shard: Shard, in_flight: Number, layers: Number, one_layer: Nu
 
     Early in training a layer sends nearly all tokens, of all micro-batches, to the same `top_k`
     experts. Each of those is on a given GPU with chance 1 / ep, and layers choose independently.
-    So many layers keep `in_flight` bytes together, and a backward pass adds `one_layer`.
+    The `layers` keep `in_flight` bytes together, and a backward pass adds `one_layer`.
     """
     job, exchange = shard.job, shard.job.stack.to_experts
     top_k = exchange.tensor.top_k if exchange else np.inf

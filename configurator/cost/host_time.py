@@ -2,19 +2,15 @@
 
 import numpy as np
 
-from configurator.blocks.ops import TO_EXPERTS_AND_BACK, Collective, Linear, Number
+from configurator.blocks.ops import Linear, Number
 from configurator.blocks.stack import Layer
 from configurator.cost.constants import Constants
 from configurator.cost.kernel_time import local_experts
 from configurator.cost.shard import Shard
 
 
-def _exchanges(layer: Layer) -> list[Collective]:
-    return [x for x in layer.ops if isinstance(x, Collective) and x.pattern == TO_EXPERTS_AND_BACK]
-
-
 def launch_seconds(shard: Shard, c: Constants, layer: Layer) -> Number:
-    """Return the host's time for a layer. The constants are for one of two blocks."""
+    """Return the host's time to launch a layer. The constants are for a layer of two blocks."""
     job, x = shard.job, shard.layouts
     seconds = c.layer_launch_seconds + c.tp_launch_seconds * (x.tp > 1)
     seconds = (seconds + c.quantize_launch_seconds * job.fp8) * len(layer.blocks) / 2
@@ -23,7 +19,7 @@ def launch_seconds(shard: Shard, c: Constants, layer: Layer) -> Number:
     seconds = seconds + c.adapter_launch_seconds * adapters
     seconds = seconds * np.where(x.cuda_graphs, c.graph_launch_share, 1)
     # A graph has fixed shapes, so it ends where tokens are routed.
-    for op in _exchanges(layer):
+    for op in layer.expert_exchanges:
         each = c.expert_launch_seconds * (1 + job.fp8) * local_experts(shard, op.experts)
         routing = c.routing_launch_seconds + c.overlap_launch_seconds * x.ep_overlap + each
         seconds = seconds + np.where(job.software.fused_experts, 0, routing)
@@ -32,5 +28,5 @@ def launch_seconds(shard: Shard, c: Constants, layer: Layer) -> Number:
 
 def routing_wait_seconds(shard: Shard, c: Constants, layer: Layer) -> Number:
     """Return how long the GPU idles in a forward pass while the host learns the experts' loads."""
-    waits = len(_exchanges(layer)) * np.logical_not(shard.job.software.fused_experts)
+    waits = len(layer.expert_exchanges) * np.logical_not(shard.job.software.fused_experts)
     return waits * c.routing_wait_seconds * c.host_slowdown

@@ -22,6 +22,8 @@ _USUAL_WATTS_PER_TFLOPS = {
 
 @dataclass(frozen=True)
 class Job:
+    """The ops, sizes and hardware rates of a recipe, independent of its layout."""
+
     stack: Stack
     padded_vocab: Number  # 0: pad for each layout's tp
     # Set where transformers' modules run under DeepSpeed's ZeRO, in place of Megatron's.

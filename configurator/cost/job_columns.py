@@ -1,4 +1,4 @@
-"""Many jobs as one whose numbers are columns, to be costed row by row against as many layouts."""
+"""Stacks many jobs into one whose numbers are columns, so that they are costed at once."""
 
 import functools
 from collections.abc import Hashable, Sequence

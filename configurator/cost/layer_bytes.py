@@ -29,7 +29,7 @@ _Key = TypeVar("_Key")
 PINNED_ROUNDING = 1 / np.log(2)
 
 
-class Group(NamedTuple):
+class SavedGroup(NamedTuple):
     """Saved tensors that every layout treats alike."""
 
     module: str
@@ -39,7 +39,7 @@ class Group(NamedTuple):
 
 class LayerBytes(NamedTuple):
     saved: Number  # for the backward pass, without recomputation
-    saved_by_group: dict[Group, Number]
+    saved_by_group: dict[SavedGroup, Number]
     checkpoint: Number  # the input, which is all that full recomputation keeps
     working: Number  # how far gradients take the layer's backward pass above `saved`
 
@@ -56,7 +56,7 @@ class LayerBytes(NamedTuple):
 
 
 class _BlockBytes(NamedTuple):
-    saved_by_group: dict[Group, Number]
+    saved_by_group: dict[SavedGroup, Number]
     gradients: Number
 
 
@@ -107,7 +107,7 @@ def kept_bytes(shard: Shard, kinds: Sequence[LayerBytes]) -> list[Number]:
 def offloaded_bytes(shard: Shard, kinds: Sequence[LayerBytes] | None = None) -> list[Number]:
     """Return the bytes of one micro-batch that a layer of each kind sends to the host and back.
 
-    Under a count of layers it is the mean over all layers, of which only so many send anything.
+    Under a count of layers it is the mean over all layers, though only that many send anything.
     """
     stack, offload = shard.job.stack, shard.layouts.activation_offload
     if not offload.any():
@@ -115,7 +115,7 @@ def offloaded_bytes(shard: Shard, kinds: Sequence[LayerBytes] | None = None) -> 
     share = np.clip(offload / stack.layer_count, 0, 1)
 
     @functools.cache
-    def sent_share(group: Group) -> Number:
+    def sent_share(group: SavedGroup) -> Number:
         is_named = has_module("activation_offload", offload, *group.offload.split())
         return (share + is_named) * ~shard.recomputes(group.module)
 
@@ -159,20 +159,20 @@ def saved_bytes(shard: Shard, ops: Sequence[Op]) -> Number:
     return sum(size for _, size in _saved_tensors(shard, ops))
 
 
-def _saved_tensors(shard: Shard, ops: Sequence[Op]) -> Iterator[tuple[Group, Number]]:
+def _saved_tensors(shard: Shard, ops: Sequence[Op]) -> Iterator[tuple[SavedGroup, Number]]:
     job = shard.job
     for op in ops:
         if isinstance(op, Scores):
-            yield Group(op.module, "core_attn"), _score_bytes(shard, op)
+            yield SavedGroup(op.module, "core_attn"), _score_bytes(shard, op)
             # Its inputs and output stay even if it is recomputed.
             inputs = shard.values(op.query) + shard.values(op.key) + shard.values(op.value)
-            yield Group(op.input_module, "core_attn"), job.value_bytes * inputs
+            yield SavedGroup(op.input_module, "core_attn"), job.value_bytes * inputs
             # With an all-to-all over cp, the output is kept from before it and from after.
             copies = 1 + ((shard.cp > 1) & job.software.cp_all_to_all)
-            yield Group("", "attn_proj"), job.value_bytes * copies * shard.values(op.output)
+            yield SavedGroup("", "attn_proj"), job.value_bytes * copies * shard.values(op.output)
         elif isinstance(op, Linear | Scan | Elementwise) and np.count_nonzero(op.saved):
             offload = "" if isinstance(op, Scan) else op.offload
-            group = Group(op.module, offload, is_routed=op.output.rows == ROUTED)
+            group = SavedGroup(op.module, offload, is_routed=op.output.rows == ROUTED)
             yield group, op.saved * shard.values(op.output)
 
 

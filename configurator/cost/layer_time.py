@@ -55,10 +55,10 @@ class Timer:
         self._prices_by_id: dict[int, list[tuple[str, Passes]]] = {}  # of ops that kinds share
 
     def layers(self, counts: Column | Sequence[int]) -> list[LayerTime]:
-        """Return the time of one layer of each kind, in a model with so many of each.
+        """Return the time of one layer of each kind, given the `counts` of each in the model.
 
         The host runs ahead of the GPU from layer to layer, so the GPU waits for it only if kernels
-        are short on the whole. Each kind bears that wait as far as it keeps the host busy.
+        are short on average. That wait is shared among the kinds in proportion to their host time.
         """
         shard, c, layers = self._shard, self._c, self._job.stack.kinds
         kinds = [self._on_gpu(layer) for layer in layers]

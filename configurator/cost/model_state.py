@@ -16,7 +16,7 @@ FSDP_GATHERED_LAYERS = 2  # the one at work, and the one being fetched or reduce
 MXFP8_BYTES = 1 + 1 / 32  # with a scale for every 32 values
 
 
-class State(NamedTuple):
+class ModelState(NamedTuple):
     """Bytes on one GPU."""
 
     weights: Number
@@ -25,7 +25,7 @@ class State(NamedTuple):
     backward: Number  # more while layers go backward
     stepping: Number  # more while the optimizer steps or is saved, when no activations are left
     # More of `optimizer` on the replica that has most. Unlike the first three, it is no sum over
-    # layers, so the search's floors leave it out.
+    # layers, so the search's lower bounds leave it out.
     uneven: Number = 0
 
 
@@ -37,7 +37,7 @@ class _Count(NamedTuple):
     gathered: Number  # whole at any moment under FSDP, of those in layers
 
 
-def model_state(shard: Shard, stages: Stages) -> State:
+def model_state(shard: Shard, stages: Stages) -> ModelState:
     job, zero, trained = shard.job, shard.layouts.zero, shard.trained
     count = _count(shard, stages)
     weights = _weight_bytes(shard, stages, count)
@@ -60,11 +60,11 @@ def model_state(shard: Shard, stages: Stages) -> State:
         copies = _stepping_bytes(shard) * muon.uneven_bytes(shard, stages, 1, 1)
         stepping = stepping + job.muon * (copies + muon.workspace_bytes(shard, stages, count.held))
     gradients, backward = gradients * grad_bytes, backward * grad_bytes
-    return State(weights, gradients, optimizer, backward, stepping, uneven)
+    return ModelState(weights, gradients, optimizer, backward, stepping, uneven)
 
 
 def state_bytes(shard: Shard, dense: Number, expert: Number) -> Number:
-    """Return the least bytes of so many parameters in a pipeline, with all of AdamW's state."""
+    """Return a lower bound on the bytes of `dense` and `expert` parameters, with AdamW's state."""
     job, sharded = shard.job, dense / shard.replicas + expert / shard.expert_replicas
     is_trained = job.lora_rank == 0
     optimizer = sharded * _optimizer_bytes(shard)

@@ -1,4 +1,4 @@
-"""What Muon holds and computes on the GPU that has most to do.
+"""Muon's memory and time on the most loaded GPU.
 
 Under ZeRO 1 the replicas take whole tensors in turn, by size. So the fullest has the mean share,
 and what the largest tensor has beyond its own mean share.
@@ -97,7 +97,7 @@ def uneven_bytes(shard: Shard, stages: Stages, adam_bytes: Number, muon_bytes: N
 
 
 def workspace_bytes(shard: Shard, stages: Stages, held: Number) -> Number:
-    """Return what a step needs for a moment, on a GPU that holds so many parameters."""
+    """Return the temporary bytes of a Muon step, on a GPU with `held` parameters."""
     # Megatron gathers the new weights into a second copy of them, beside a copy of its own share.
     gathers = (shard.layouts.zero > 0) & (shard.replicas > 1)
     gathering = gathers * shard.job.value_bytes * held * (1 + 1 / shard.replicas)

@@ -20,6 +20,8 @@ def exposed_seconds(traffic: Number, cover: Number, hidden_share: Number) -> Num
 
 
 class Group:
+    """A process group of `size` ranks, `stride` apart, and the time of its collectives."""
+
     def __init__(self, shard: Shard, constants: Constants, size: Column, stride: Number) -> None:
         job = shard.job
         self.size, self.constants = size, constants
@@ -60,7 +62,7 @@ class Group:
         return sent_bytes / self.size * np.maximum(on_link, on_network) + self._latency
 
     def send_seconds(self, sent_bytes: Number) -> Number:
-        """Every member sends to the next, and the slowest pair sets the pace."""
+        """Return the time for every member to send to the next, which the slowest pair sets."""
         c = self.constants
         on_link = sent_bytes / self.link_rate + c.link_latency_seconds
         on_network = sent_bytes / self.network_rate + c.network_latency_seconds

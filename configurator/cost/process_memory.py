@@ -1,4 +1,4 @@
-"""Bytes on a GPU that torch's allocator does not know: contexts, and the libraries' own buffers."""
+"""GPU memory outside torch's allocator: the CUDA context, and the libraries' own buffers."""
 
 import numpy as np
 
@@ -22,7 +22,7 @@ HYBRIDEP_OVERHEAD = 1.1  # for probabilities and RDMA, in the examples of its do
 
 
 def process_bytes(job: Job, groups: Number = 0) -> Number:
-    """Return the bytes of a process with so many groups for collectives."""
+    """Return the fixed bytes of a process that has `groups` NCCL groups."""
     on_gpu = CUDA_CONTEXT_BYTES + COMMUNICATOR_BYTES * groups * (job.gpus > 1)
     return np.where(job.on_cpu, CPU_PROCESS_BYTES, on_gpu)
 

@@ -52,6 +52,8 @@ class Held(NamedTuple):
 
 
 class Shard:
+    """One GPU's part of a job, as columns with a row for each layout."""
+
     def __init__(self, job: Job, layouts: Layouts) -> None:
         self.job, self.layouts = job, layouts
         self.tp, self.cp = layouts.tp.astype(float), layouts.cp.astype(float)
@@ -130,7 +132,7 @@ class Shard:
         return np.asarray(named * (x.recompute == SELECTIVE))
 
     def recomputed_shares(self, chunk_layers: Column) -> list[Column]:
-        """Return the share of each kind that is recomputed in full, in chunks of so many layers.
+        """Return the fully recomputed share of each kind, in chunks of `chunk_layers` layers.
 
         Megatron recomputes prediction layers only where it recomputes every layer.
         """

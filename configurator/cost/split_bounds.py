@@ -1,8 +1,8 @@
-"""Floors on the step time of layouts with a split, under each way of saving memory that could fit.
+"""Lower bounds on the step time of layouts with a pipeline split, for each way to save memory.
 
-Many layouts would be fast if only they fitted or split evenly. The floors see both, at a small part
-of the price of costing a layout. They follow `step_time` and `memory`, and leave out only terms
-that would raise them; the tests hold them against both.
+Many layouts would be fast if only they fitted or split evenly. These bounds see both, far more
+cheaply than costing a layout. They follow `step_time` and `memory`, and leave out only terms that
+would raise them; the tests compare them with both.
 """
 
 import functools
@@ -21,7 +21,7 @@ from configurator.cost.shard import Shard
 from configurator.cost.split_costs import SplitCosts
 from configurator.cost.stages import chunk_contents, leading_shares, stall_layers
 from configurator.cost.step_time import (
-    offload_floor_seconds,
+    offload_lower_bound_seconds,
     offloading_passes,
     pipeline_hop_seconds,
     slowdown,
@@ -33,7 +33,7 @@ ROWS_AT_ONCE = 1500  # whose arrays stay in the cache
 
 
 class Outline(NamedTuple):
-    """A few chunks and stages of a split. Its slowest and its fullest are at least as bad.
+    """A sample of a split's chunks and stages, enough to bound its time and memory from below.
 
     Layers are counted by kind. The outlines of several rows have those as their last axis.
     """
@@ -91,7 +91,10 @@ def _contents(order: Order, mtp_layers: int, is_mixed: bool, split: Split) -> _C
 
 
 def outline_of(split: Split, costs: SplitCosts, row: int) -> Outline:
-    """Return the chunks and stages that are worst under one layout. They bound every other too."""
+    """Return the outline of the chunks and stages that are worst under the layout in `row`.
+
+    It is a valid lower bound under every other layout too.
+    """
     stack = costs.stack
     chunks, every = _contents(stack.order, stack.mtp_layers, stack.is_mixed, split)
     vpp, pp, _ = chunks.shape
@@ -103,8 +106,8 @@ def outline_of(split: Split, costs: SplitCosts, row: int) -> Outline:
     return Outline(paths, *every[1:3], *(by_stage[stages] for by_stage in every[3:]))
 
 
-class Ways:
-    """The ways to save activations that a search has, given the `values` of its axes.
+class SavingOptions:
+    """Each combination of recomputation and activation offloading that a search can try.
 
     The first saves nothing. The last recomputes every layer, and so offloads none.
     """
@@ -143,10 +146,10 @@ class Ways:
         self.repeated = by_way([shard.recomputes(module) for module in self.modules])
 
 
-class SplitFloors:
-    """For the layouts of `costs`, under any of the ways, losses and ZeRO stages of a search."""
+class SplitBounds:
+    """Bounds for the layouts of `costs`, under any saving option, loss and ZeRO stage."""
 
-    def __init__(self, costs: SplitCosts, ways: Ways) -> None:
+    def __init__(self, costs: SplitCosts, ways: SavingOptions) -> None:
         self._costs, self._ways, values = costs, ways, ways.values
         shard, c = costs.shard, costs.constants
         job, x = shard.job, shard.layouts
@@ -175,7 +178,7 @@ class SplitFloors:
 
         is_shardable = (x.pp == 1) & (
             max(values["zero"]) > 1
-        )  # then only `memory_floor_bytes` knows
+        )  # then only `memory_lower_bound_bytes` knows
         self._states = [
             ~is_shardable * (costs.state_with(n) if n else costs.state) for n in values["offload"]
         ]
@@ -193,17 +196,20 @@ class SplitFloors:
         self._hop_seconds = pipeline_hop_seconds(shard, c, np.inf)  # as hidden as can be
         # [offload, layout]: what it adds to a step at least
         self.offload_seconds = costs.stacked(
-            [n and offload_floor_seconds(costs.shard_with(offload=n), c) for n in values["offload"]]
+            [
+                n and offload_lower_bound_seconds(costs.shard_with(offload=n), c)
+                for n in values["offload"]
+            ]
         )
 
     def seconds(self, outlines: Outline, splits: Column, rows: Column, vpp: Column) -> Column:
-        """Return the floors of some layouts, each with one of the outlines and its vpp.
+        """Return lower bounds on the step time of `rows`, each with its outline and vpp.
 
         They are [row, aim, offload, activation_offload, recompute]: first to fit, then to leave
         headroom. They are infinite where that is out of reach.
         """
         shape = (2, len(self._states), len(self._ways.values["activation_offload"]), 3)
-        floors, possible = np.full((len(rows), *shape), np.inf), []
+        bounds, possible = np.full((len(rows), *shape), np.inf), []
         for start in range(0, len(rows), 4 * ROWS_AT_ONCE):
             part = np.s_[start : start + 4 * ROWS_AT_ONCE]
             fits, _ = self._fits(outlines.taken(splits[part]), rows[part], self._lightest)
@@ -211,8 +217,8 @@ class SplitFloors:
         places = np.concatenate(possible)
         for own in (places[n : n + ROWS_AT_ONCE] for n in range(0, len(places), ROWS_AT_ONCE)):
             seconds = self._seconds(outlines.taken(splits[own]), rows[own], vpp[own])
-            floors[own] = np.moveaxis(seconds, -1, 0)
-        return floors
+            bounds[own] = np.moveaxis(seconds, -1, 0)
+        return bounds
 
     def _seconds(self, outline: Outline, rows: Column, vpp: Column) -> Column:
         costs, ways = self._costs, self._ways
@@ -233,18 +239,18 @@ class SplitFloors:
         in_part = step(share[:, :, None] * more_period[-1], share * more_crossing[-1])
         steps[:, :, -1] = np.where(fits[:, :, -1], in_part, np.inf)
         offloads = ways.values["activation_offload"]
-        floors = np.full((*share.shape[:2], len(offloads) + 1, 3, len(rows)), np.inf)
+        bounds = np.full((*share.shape[:2], len(offloads) + 1, 3, len(rows)), np.inf)
         for n, (place, mode) in enumerate(zip(ways.places, ways.modes, strict=True)):
-            own = floors[:, :, place, mode]
+            own = bounds[:, :, place, mode]
             np.minimum(own, steps[:, :, n], out=own)
-        floors = floors[:, :, :-1] * slowdown(costs.shard.job, costs.constants)
-        floors[:, :, np.array(offloads) > 0] += np.where(pp > 1, np.inf, 0)
-        return np.asarray(floors + self.offload_seconds[:, None, None, rows])
+        bounds = bounds[:, :, :-1] * slowdown(costs.shard.job, costs.constants)
+        bounds[:, :, np.array(offloads) > 0] += np.where(pp > 1, np.inf, 0)
+        return np.asarray(bounds + self.offload_seconds[:, None, None, rows])
 
     def _fits(
         self, outline: Outline, rows: Column, ways: tuple[Column, Column]
     ) -> tuple[Column, Column]:
-        """Return [aim, offload, way, row], and the share that full recomputation needs at least."""
+        """Return what fits, as [aim, offload, way, row], and the least share to recompute."""
         shard, stack = self._costs.shard, self._costs.stack
         job, kept = shard.job, ways[0].take(rows, -1)
         # A step of few micro-batches cannot fill the pipeline.

@@ -39,7 +39,7 @@ def split_options(recipe: Recipe, pp: int, vpp: int, loads: Loads | None) -> tup
 def own_split_options(
     recipe: Recipe, job: Job, layout: Layout, values: Values
 ) -> tuple[Split, ...]:
-    """Return the splits to choose from for one layout, by its own loads."""
+    """Return the candidate splits for one layout, balanced by its own layer costs."""
     loads = None
     if job.stack.is_mixed and layout.pp > 1:
         loads = SplitCosts(Shard(job, Layouts.of([layout])), constants_for(values, job)).loads(0)

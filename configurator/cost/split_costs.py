@@ -1,4 +1,4 @@
-"""What each kind of layer costs under some layouts, to split a pipeline by."""
+"""The time and memory of each kind of layer, for balancing a pipeline split."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ from configurator.layouts.columns import Column
 
 
 class Loads(NamedTuple):
-    """For the embedding, each layer, the prediction layers together, and the loss."""
+    """The costs of the embedding, each layer, all prediction layers, and the loss, in order."""
 
     microseconds: Column
     standing_mib: Column  # whatever the micro-batches in flight
@@ -27,7 +27,7 @@ class Loads(NamedTuple):
 
 
 class SplitCosts:
-    """Without recomputation and offloading, and whatever the vpp."""
+    """The costs of each kind of layer under some layouts, without recomputation or offloading."""
 
     def __init__(self, shard: Shard, constants: Constants) -> None:
         self.shard, self.constants = shard, constants

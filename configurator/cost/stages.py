@@ -23,7 +23,7 @@ from configurator.recipes.schema import Layout
 
 @dataclass(frozen=True)
 class Stages:
-    """Mostly numbers of layers."""
+    """Pipeline splits as arrays, mostly counts of layers of each kind."""
 
     layers: Column  # [kind, stage, layout]
     in_flight: Column  # [kind, mix, stage, layout], summed over plenty of micro-batches
@@ -54,7 +54,7 @@ class Stages:
         return Stages(leading_share=share, **{k: x.take(splits, -1) for k, x in arrays.items()})
 
     def recomputed_share(self, splits: Column, recompute_layers: Column) -> Column:
-        """Return the leading share for so many layers, as [kind, stage, layout]."""
+        """Return the `leading_share` of `recompute_layers` layers, as [kind, stage, layout]."""
         n = np.clip(recompute_layers - 1, 0, self.leading_share.shape[1] - 1)
         return self.leading_share.swapaxes(1, 2)[:, :, n, splits]
 
@@ -76,7 +76,7 @@ def _side_by_side(arrays: Sequence[Column]) -> Column:
 
 
 def summed(layers: Column | Sequence[int], costs: Sequence[Number]) -> Number:
-    """Return the cost of so many layers of each kind."""
+    """Return the sum over the kinds of layer of count times cost."""
     first, *others = (count * cost for count, cost in zip(layers, costs, strict=True))
     return sum(others, first)
 
@@ -112,7 +112,10 @@ def _distinct(mixes: Column) -> frozenset[tuple[float, ...]]:
 
 @functools.lru_cache(maxsize=4096)
 def _contenders_among(mixes: frozenset[tuple[float, ...]]) -> Column:
-    """Return [kind, mix]. A mix loses to another, or a blend of two, with as many of every kind."""
+    """Return the mixes that could be costliest, as [kind, mix].
+
+    A mix is dropped if another, or a blend of two others, has at least as many layers of each kind.
+    """
     kept: list[tuple[float, ...]] = []
     for mix in sorted(mixes, reverse=True):
         if not any(all(map(operator.ge, other, mix)) for other in kept):
@@ -124,7 +127,7 @@ def _contenders_among(mixes: frozenset[tuple[float, ...]]) -> Column:
 
 
 def _is_below_a_blend(mix: Sequence[float], a: Sequence[float], b: Sequence[float]) -> bool:
-    """Return whether the blend of `a` and `b` with as many of the first kind has as many of all."""
+    """Return whether `mix` is dominated by the blend of `a` and `b` that ties on the first kind."""
     of_a, of_b = mix[0] - b[0], a[0] - mix[0]
     counts = zip(mix, a, b, strict=True)
     return a[0] > b[0] and all(n * (of_a + of_b) <= x * of_a + y * of_b for n, x, y in counts)
@@ -231,13 +234,16 @@ def stages_of(
     *,
     heaviest_only: bool = False,
 ) -> Stages:
-    """Return one split; None stands for no pipeline. `heaviest_only` drops the lighter stages."""
+    """Return the `Stages` of one split, where None means no pipeline.
+
+    With `heaviest_only`, stages that cannot hold the most memory are left out.
+    """
     split = Split(chunk_layers or ((stack.depth,),), mtp_before_loss)
     return _stages_of(stack.order, stack.mtp_layers, split, heaviest_only)
 
 
 def stages_in(stack: Stack, layout: Layout, *, heaviest_only: bool = False) -> Stages:
-    """Return the split that a layout has."""
+    """Return the `Stages` of a layout's split."""
     return stages_of(
         stack, layout.chunk_layers, layout.mtp_before_loss, heaviest_only=heaviest_only
     )
@@ -280,7 +286,7 @@ def _stages_of(order: Order, mtp_layers: int, split: Split, heaviest_only: bool)
 
 
 def mean_stage(stack: Stack, pp: Column) -> Stages:
-    """Return a stage with its share of each kind and neither end; good for its parameters only."""
+    """Return an average stage without embedding or head, for counting parameters only."""
     nowhere = np.zeros((1, len(pp)), dtype=bool)
     layers = np.array(stack.counts)[:, None, None] / pp
     places = dict.fromkeys(("is_first", "is_last", "has_last_layer"), nowhere)

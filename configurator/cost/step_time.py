@@ -70,7 +70,7 @@ def _with_offload(shard: Shard, c: Constants, kinds: Sequence[LayerTime]) -> lis
 
 
 def _with_recomputed_kinds(shard: Shard, stages: Stages) -> Stages:
-    """Return the stages with each kind once more, for its layers among `recompute_layers`.
+    """Return the stages with a second copy of each kind, which counts its recomputed layers.
 
     A chunk of many light layers recomputes a smaller share than one of a few heavy layers.
     """
@@ -92,7 +92,7 @@ def _with_recomputed_kinds(shard: Shard, stages: Stages) -> Stages:
 def step_time(
     shard: Shard, stages: Stages, constants: Constants, *, is_itemised: bool = True
 ) -> StepTime:
-    """Return the step's items. Unless `is_itemised`, which is slower, only their total is right."""
+    """Return the step time by item. Without `is_itemised` only `total` is valid, but sooner."""
     job, x, c, count = shard.job, shard.layouts, constants, shard.timed_microbatches
     # Jobs that are stacked have no one order of layers.
     counts = job.stack.counts if job.stack.order else stages.all_layers
@@ -185,8 +185,8 @@ def _tied_embedding_seconds(shard: Shard, c: Constants) -> Number:
     return tied * _pipeline_group(shard, c).send_seconds(gradient_bytes)
 
 
-def offload_floor_seconds(shard: Shard, c: Constants) -> Number:
-    """Return seconds that offload adds to a step under any split and interleaving.
+def offload_lower_bound_seconds(shard: Shard, c: Constants) -> Number:
+    """Return a lower bound on the seconds that offloading adds to a step, under any split.
 
     Recomputation can leave no activations to send, so this counts only the optimizer.
     """
@@ -197,5 +197,5 @@ def offload_floor_seconds(shard: Shard, c: Constants) -> Number:
 
 
 def slowdown(job: Job, constants: Constants) -> Number:
-    """Return the factor by which the cluster's pace and its stragglers lengthen a step."""
+    """Return the factor by which the cluster's own slowdown and stragglers lengthen a step."""
     return constants.pace * (1 + constants.straggler_share * np.log2(job.gpus))

@@ -1,4 +1,4 @@
-"""Floors on the step time of layouts that have only their first few axes."""
+"""Lower bounds on the step time of layouts that have only their first few axes."""
 
 from dataclasses import replace
 
@@ -22,8 +22,8 @@ from configurator.layouts.space import COARSE_AXES
 _LAYER_AXES = [axis for axis in (*COARSE_AXES, *TIMED_AXES) if axis not in ("pp", "ep_overlap")]
 
 
-def time_floor_seconds(job: Job, layouts: Layouts, c: Constants, spared: Number = 0) -> Column:
-    """Return seconds that a step takes under any split, vpp, ZeRO, recomputation and offloading.
+def lower_bound_seconds(job: Job, layouts: Layouts, c: Constants, spared: Number = 0) -> Column:
+    """Return a lower bound on step time, for any split, vpp, ZeRO, recomputation or offloading.
 
     Wherever the kinds of layer stand, the slowest chunks take at least a stage's mean share of a
     micro-batch's work, less the `spared` seconds.
@@ -63,8 +63,8 @@ def _with_one_expert(block: Block) -> Block:
     return block._replace(ops=tuple(x for x in stays if getattr(x, "name", "") != "permute"))
 
 
-def floor_under_any_experts(job: Job, layouts: Layouts, constants: Constants) -> Column:
-    """Return the floor under any ep, etp and dispatcher, which multiply the rows a hundredfold."""
+def lower_bound_under_any_experts(job: Job, layouts: Layouts, constants: Constants) -> Column:
+    """Return the bound for any ep, etp and dispatcher, without enumerating those axes."""
     stack, ones = job.stack, np.ones(len(layouts), dtype=np.int64)
     blocks = {id(block): _with_one_expert(block) for block in stack.layer_blocks}
     kinds = [x._replace(blocks=tuple(blocks[id(block)] for block in x.blocks)) for x in stack.kinds]
@@ -75,7 +75,7 @@ def floor_under_any_experts(job: Job, layouts: Layouts, constants: Constants) ->
         for op in kind.ops
         if isinstance(op, Linear) and op.input.rows == ROUTED
     )
-    return time_floor_seconds(
+    return lower_bound_seconds(
         replace(job, stack=stack._replace(kinds=tuple(kinds))),
         layouts.replace(ep=ones, etp=ones, dispatcher=0 * ones, ep_overlap=0 * ones),
         constants,

@@ -104,9 +104,10 @@ class TrafficTimer:
         return Passes(2 * one_way, 2 * one_way)
 
     def _distinct_share(self, op: Collective, experts_share: Number) -> Number:
-        """Return the share of the rows that travel, if a token goes once to where so many are.
+        """Return the share of routed rows that travel, if a token is sent once per destination.
 
-        That is the chance that it goes there at all, over the experts that it has there on average.
+        A destination holds `experts_share` of the experts. The result is the chance that a token
+        goes there at all, over the mean number of its experts that are there.
         """
         job, top_k = self._job, op.tensor.top_k
         groups_there = np.maximum(experts_share * job.expert_groups, 1)

@@ -1,4 +1,4 @@
-"""What transformers' own modules keep for the backward pass, which is more than Megatron's do."""
+"""Activation memory of transformers' own modules, which save more than Megatron's do."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from configurator.layouts.columns import FULL
 from configurator.recipes.schema import Model
 
 
-class Passing(NamedTuple):
+class PassBytes(NamedTuple):
     """Bytes of one micro-batch at its peak."""
 
     activations: Number
@@ -22,19 +22,19 @@ class Passing(NamedTuple):
 
 
 def _norm_bytes(model: Model, stream_bytes: Number) -> Number:
-    """Return the bytes a value. RMSNorm works in fp32, and keeps both sides of its scaling."""
+    """Return the bytes that a norm saves per value. RMSNorm also keeps an fp32 copy."""
     scaled = FP32_BYTES if model.zero_centered_norm else stream_bytes
     return FP32_BYTES + scaled if model.norm == "rmsnorm" else scaled
 
 
-def passing(shard: Shard, model: Model) -> Passing:
+def pass_bytes(shard: Shard, model: Model) -> PassBytes:
     job, value, casts = shard.job, shard.job.value_bytes, deepspeed.autocasts(shard)
     stream = np.where(casts, FP32_BYTES, value)
     casts = casts & (value < FP32_BYTES)
     norm, dropout, hidden = _norm_bytes(model, stream), model.dropout > 0, model.hidden
 
     def block_input(gemms: int) -> Number:
-        """Return the bytes a token. Under autocast each GEMM casts the same input again."""
+        """Return the bytes saved per token. Under autocast each GEMM casts the input again."""
         norms = 2 if model.norm_placement == "both" else 1
         return hidden * (norms * norm + value * np.where(casts, gemms, 1) + dropout)
 
@@ -51,7 +51,7 @@ def passing(shard: Shard, model: Model) -> Passing:
         return shard.rows(op.query) * per_query + shard.rows(op.key) * per_key
 
     def ffn(block: Block) -> Number:
-        """Return the bytes a token."""
+        """Return the bytes that an FFN saves per token."""
         # An encoder-decoder also drops values between the two GEMMs.
         inner = value * (2 + 2 * model.gated) + (model.decoder_layers > 0) * dropout * (1 + value)
         # Autocast leaves the experts' grouped GEMMs in fp32. The router keeps three fp32 rows.
@@ -83,7 +83,7 @@ def passing(shard: Shard, model: Model) -> Passing:
     closing = closing + casts * value * shard.word_parameters
     # The loss's backward pass has the log-softmax and two gradients at once; but for BERT, in fp32.
     logit_bytes = 3 * (stream if is_bert else FP32_BYTES)
-    return Passing(
+    return PassBytes(
         activations=summed(job.stack.counts, kept) + closing,
         logits=shard.values(output.output) * logit_bytes,
         backward=backward + stream * shard.word_parameters,

@@ -20,7 +20,7 @@ GRACE_BYTES_PER_SECOND_PER_GPU = 384e9 / 2
 
 
 class UpdateTimer:
-    """For the stage with most parameters."""
+    """Times the gradient reduction and the optimizer step of the stage with most parameters."""
 
     def __init__(self, shard: Shard, constants: Constants, stages: Stages) -> None:
         self._shard, self._c, self._stages = shard, constants, stages

@@ -143,7 +143,7 @@ class Space:
         if len(table) * len(values) > MAX_TABLE_ROWS:
             raise InputError(
                 f"There are more than {MAX_TABLE_ROWS:,} combinations to search. "
-                "Pin some axes, such as cp, etp or mbs."
+                "Set some layout keys, such as cp, etp or mbs."
             )
         rows = np.repeat(np.arange(len(table)), len(values))
         known = {*table.columns, axis}

@@ -1,4 +1,4 @@
-"""A request planned as it stands, on the oldest release that has a layout for it."""
+"""Plans a request unchanged, on the oldest Megatron release that has a layout for it."""
 
 from dataclasses import replace
 
@@ -23,9 +23,10 @@ from configurator.sizing.selection import SCALING
 
 
 def attempt(request: Request) -> tuple[Search, Plan | None]:
-    """Plan the request as it stands. The search can tell why there is no plan.
+    """Return the request's search, and its plan or None. The search can explain a None.
 
-    An open release moves on to the first that has a layout for it which no later one refuses.
+    If the request names no release, it takes the first that has a layout which no later release
+    refuses.
     """
     search, plan = _attempt(request)
     if not _release_may_move(request, search.recipe):
@@ -59,7 +60,7 @@ def recipe_as_planned(request: Request) -> Recipe:
 
 
 def faster_plan(request: Request, rival: Candidate, speedup: float) -> Plan | None:
-    """Return the request's plan if it is that much faster than `rival`. A no is much quicker."""
+    """Return the request's plan if it is `speedup` times as fast as `rival`, or else None."""
     recipe = resolve(request)[0]
     if request.release_is_open and recipe.launch.megatron != rival.recipe.launch.megatron:
         plan = attempt(request)[1]  # whose release may have to move as well
@@ -82,7 +83,7 @@ def _attempt(request: Request) -> tuple[Search, Plan | None]:
 
 
 def stated_rate_days(request: Request, recipe: Recipe) -> float | None:
-    """Days by the rule of thumb, if a rate was stated. With experts, active parameters count."""
+    """Return the days at the request's `tflops`, by active parameters, or None without it."""
     if request.tflops is None:
         return None
     model = recipe.model
@@ -97,6 +98,6 @@ def stated_rate_days(request: Request, recipe: Recipe) -> float | None:
 
 
 def days_if_late(request: Request, plan: Plan) -> float | None:
-    """The days that a plan takes, if they are more than the request allows."""
+    """Return the days that a plan takes if they exceed the request's `days`, or else None."""
     days = stated_rate_days(request, plan.best.recipe) or plan.best.days
     return days if request.days and request.size_is_typed and days > request.days else None

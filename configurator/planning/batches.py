@@ -12,7 +12,7 @@ LAW_BATCH_RATIO = math.sqrt(2)
 
 
 def even_batch(gbs: int, gpus: int) -> int:
-    """The nearest multiple of the GPU count; or of half of it, and so on, if that is too far."""
+    """Return the multiple of `gpus` nearest to `gbs`, halving `gpus` while that is too far."""
     unit = gpus
     while abs(_nearest_multiple(gbs, unit) / gbs - 1) > BATCH_TOLERANCE and unit % 2 == 0:
         unit //= 2
@@ -26,7 +26,7 @@ def customary_batches(default: int, gpus: int, mbs: int) -> list[int]:
 
 
 def law_batches(best: float, gpus: int, mbs: int) -> list[int]:
-    """Return batches to try for a law's `best`, in which each replica has a round share.
+    """Return batches near Step Law's `best` that give each replica a round share.
 
     Those near enough come first, by the most replicas. The others follow, nearest first.
     """
@@ -40,7 +40,7 @@ def law_batches(best: float, gpus: int, mbs: int) -> list[int]:
 
 
 def _units(gpus: int, mbs: int) -> list[int]:
-    """Return the least batch for all GPUs as replicas, for half of them and so on, rising."""
+    """Return the smallest batch for dp = gpus, gpus / 2 and so on, in rising order."""
     replicas = (gpus >> halvings for halvings in range(20, -1, -1) if gpus % (1 << halvings) == 0)
     return [dp * mbs for dp in replicas if dp * mbs <= MAX_BATCH]
 

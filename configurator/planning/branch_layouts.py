@@ -11,7 +11,7 @@ _KEPT_AXES = (*AXES_OF_OPTIMIZER_STATE, "cp", "offload")
 
 
 class _BranchSearch(Search):
-    """Keeps what the trunk's checkpoints are tied to."""
+    """A search that keeps the axes and the split that the trunk's optimizer state is tied to."""
 
     def __init__(self, recipe: Recipe, pins: Pins, values: Values, trunk: Recipe) -> None:
         self._trunk = trunk
@@ -36,7 +36,7 @@ def search_for(recipe: Recipe, pins: Pins, values: Values, base: object) -> Sear
 
 
 def branch_warnings(recipe: Recipe, base: object) -> list[str]:
-    """Say what may keep a planned branch from loading the checkpoint of its trunk, `base`."""
+    """Return warnings about what may keep a branch from loading its trunk, `base`."""
     if not recipe.training.branch:
         return []
     if not isinstance(base, Recipe):

@@ -1,4 +1,4 @@
-"""The positions of a model that is to train on longer sequences than it has so far."""
+"""Extends a model's `max_positions` when it is to train on longer sequences."""
 
 from collections.abc import Collection
 from dataclasses import replace

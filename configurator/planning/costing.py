@@ -1,4 +1,4 @@
-"""The memory and the step time of tables of whole layouts, with their pipeline splits."""
+"""Adds pipeline splits, peak memory and step time to tables of complete layouts."""
 
 from collections.abc import Callable, Sequence
 
@@ -22,7 +22,7 @@ COSTED_COLUMNS = (*AXES, "split", "peak_bytes", "tight", "seconds")
 
 
 class Costing:
-    """A table's `split` column holds places in `splits`."""
+    """Costs tables of layouts for one job. A table's `split` column indexes `splits`."""
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class Costing:
         split_options: Callable[[int, int], Sequence[Split]],
         counted_axes: Sequence[str],
     ) -> None:
-        """`counted_axes` count layers, and are left free: each is tried with the fewest that do."""
+        """Set up costing. Each of `counted_axes` is a layer count to minimize, subject to fit."""
         self.space, self.job, self.constants = space, job, constants
         self.splits: list[Split] = []
         self._split_options, self._counted_axes = split_options, counted_axes
@@ -55,7 +55,7 @@ class Costing:
         return self._split_numbers[key]
 
     def weighed(self, table: Layouts) -> Layouts:
-        """Add `peak_bytes`, and `tight`, which also holds for a layout that does not fit."""
+        """Add the columns `peak_bytes` and `tight`. A layout that does not fit is also tight."""
 
         def peaks(shard: Shard, stages: Stages) -> list[Column]:
             held = memory(shard, stages)
@@ -74,7 +74,7 @@ class Costing:
         return np.asarray(weighed.peak_bytes <= self.job.memory_bytes)
 
     def fitting(self, table: Layouts) -> Layouts:
-        """Return the rows that fit, and those with fewer layers recomputed or offloaded, timed."""
+        """Return, timed, the rows that fit and their variants that recompute or offload less."""
         table = self.weighed(table)
         table = table.select(self.fits(table))
         return self.timed(Layouts.joined([table, self._with_fewer_layers(table)]))
@@ -115,7 +115,7 @@ class Costing:
     def _costed(
         self, table: Layouts, cost: Callable[[Shard, Stages], list[Column]], figures: int
     ) -> Column:
-        """Return [figure, row]. Long tables, and those with many stages, go in parts."""
+        """Return `cost` for each row, as [figure, row]. Large tables are costed in parts."""
         results = np.zeros((figures, len(table)))
         if not table:
             return results
@@ -131,7 +131,7 @@ class Costing:
         return results
 
     def _stages_for(self, splits: Column) -> tuple[Column, Stages]:
-        """Return numbers of splits that include these, and their stages side by side."""
+        """Return split numbers that include `splits`, and their stacked `Stages`."""
         used = np.flatnonzero(np.bincount(splits))
         if self._stacked is None or not set(used.tolist()) <= set(self._stacked[0].tolist()):
             each = [stages_of(self.job.stack, *self.splits[n], heaviest_only=True) for n in used]
@@ -140,6 +140,6 @@ class Costing:
 
 
 def _repeated(counts: Column) -> tuple[Column, Column]:
-    """Return each row so many times, and which of its copies each one is."""
+    """Return each row's index repeated `counts[row]` times, and each copy's number."""
     rows = np.repeat(np.arange(len(counts)), counts)
     return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]

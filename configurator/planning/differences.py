@@ -43,7 +43,7 @@ def differences(first: Recipe, second: Recipe) -> Differences:
 
 
 def departures(recipe: Recipe, asked: Recipe, pins: Pins) -> Differences:
-    """Return where a recipe is not what was asked for. Its layout need only obey the pins."""
+    """Return where a recipe differs from the one `asked` for, or its layout from the pins."""
     found = differences(recipe, with_padding_of(recipe, asked))
     found = {path: x for path, x in found.items() if is_among(path, _REQUESTED)}
     for axis, allowed in pins.items():
@@ -58,7 +58,7 @@ def departures(recipe: Recipe, asked: Recipe, pins: Pins) -> Differences:
 
 
 def with_padding_of(recipe: Recipe, asked: Recipe) -> Recipe:
-    """Return `asked` with the recipe's padding, if it leaves that of the same vocabulary open."""
+    """Return `asked` with the recipe's vocabulary padding, unless it sets its own."""
     if asked.model.padded_vocab is not None or asked.model.vocab != recipe.model.vocab:
         return asked
     return replace(asked, model=replace(asked.model, padded_vocab=recipe.model.padded_vocab))

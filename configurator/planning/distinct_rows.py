@@ -1,4 +1,4 @@
-"""Which layouts count as one choice, and which variant stands for each choice."""
+"""Groups similar layouts into one row of the ranking, and picks each row's best variant."""
 
 from collections.abc import Sequence
 
@@ -41,12 +41,12 @@ def _risk_price(table: Layouts) -> Column:
 
 
 def rounded(seconds: Column) -> Column:
-    """Return a figure of the same order, in which ties stay ties on every processor."""
+    """Return rounded log-seconds, which keep the order and tie alike on every processor."""
     return np.asarray(np.round(np.log(seconds), 9))
 
 
 class Choices:
-    """Layouts that agree on `axes` are one choice. Its variant with the lowest score stands for it.
+    """Groups layouts that agree on `axes` into one choice, represented by its lowest score.
 
     A score is the step time, raised by the `price` of its features and of a tight fit.
     """
@@ -55,7 +55,7 @@ class Choices:
         self.axes, self.has_prices = tuple(axes), has_prices
 
     def labelled(self, table: Layouts) -> Layouts:
-        """Add `price` as far as it is known, and `choice` if the table has all that tells it."""
+        """Add the `price` of the axes known so far, and `choice` once all `axes` are known."""
         price = np.ones(len(table))
         if self.has_prices:
             price = (1 + SIMPLICITY_PRICE) ** feature_count(table)
@@ -88,24 +88,28 @@ def by_speed(timed: Layouts) -> Layouts:
 
 
 def _tie_breakers(timed: Layouts) -> list[Column]:
-    """Return keys to sort by, the weightiest last, that no two rows have in common."""
+    """Return `np.lexsort` keys, most significant last, that order any two rows."""
     axes = (np.abs(timed.columns[axis]) for axis in reversed(AXES))
     return [timed.split, *axes, np.round(timed.peak_bytes)]
 
 
 def safe_seconds(timed: Layouts) -> Column:
+    """Return the step time, raised by the price of a tight fit, FSDP and offloading."""
     return np.asarray(timed.seconds * _risk_price(timed))
 
 
-def safe_floor(partial: Layouts) -> Column:
-    """Return the least that `safe_seconds` can be for a layout that comes of each row."""
+def safe_lower_bound(partial: Layouts) -> Column:
+    """Return a lower bound on `safe_seconds` for any completion of each partial layout."""
     return np.asarray(with_tightness(partial) * _risk_price(partial))
 
 
 def with_tightness(partial: Layouts) -> Column:
-    """Return each row's `floor`, raised by the price of a tight fit up to its `roomy_floor`."""
-    roomy = np.maximum(partial.columns.get("roomy_floor", 0), partial.floor)
-    return np.asarray(np.minimum(partial.floor * (1 + SAFETY_PRICE), roomy))
+    """Return each row's lower bound, with the price of a tight fit where that is cheaper.
+
+    A completion either fits tightly and pays that price, or takes at least `headroom_lower_bound`.
+    """
+    with_headroom = np.maximum(partial.columns.get("headroom_lower_bound", 0), partial.lower_bound)
+    return np.asarray(np.minimum(partial.lower_bound * (1 + SAFETY_PRICE), with_headroom))
 
 
 def winning_seconds(leaders: Layouts) -> float:

@@ -1,4 +1,4 @@
-"""Why the winner wins: what was removed on the way, and what its rivals pay for."""
+"""The data behind an explanation: what each rule removed, and the runners-up."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -33,7 +33,7 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Census:
-    """Every combination of the axes' values is removed by a rule, too large, or fitting."""
+    """Counts all combinations of the axes: removed by a rule, too large, or fitting."""
 
     removals: tuple[Removal, ...]  # the largest first
     too_large: int
@@ -47,7 +47,7 @@ class Census:
         return sum(removal.layouts for removal in self.removals) + self.too_large + self.fitting
 
     def points(self, most: int) -> list[Point]:
-        """Legal layouts, fitting or not, evenly spread from the fastest to the slowest."""
+        """Return at most `most` legal layouts, spread evenly from fastest to slowest."""
         table = self._costed
         if table is None:
             return []

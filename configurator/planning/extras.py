@@ -1,7 +1,7 @@
-"""What one more setting would gain: a library, another engine or release, or lower precision.
+"""Finds single settings that would speed a plan up: a library, engine, release or precision.
 
-Each setting takes a search of its own, so only those are planned that the winner's step gives
-hope for. A gain can be missed that way, but none is ever overstated.
+Each setting needs a search of its own, so only those are planned that the winner's step time makes
+promising. That can miss a gain, but never overstates one.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -15,9 +15,10 @@ from configurator.layouts.dispatchers import usable_libraries
 from configurator.megatron.releases import NEWEST, releases_from, series
 from configurator.planning.attempts import faster_plan
 from configurator.planning.differences import FP8_RECIPE
-from configurator.planning.fixes import STATE_KEYS, Option, runs_as_well, with_training
+from configurator.planning.fixes import runs_as_well
 from configurator.planning.ranking import Candidate, candidate_of
 from configurator.planning.request import Request
+from configurator.planning.request_options import STATE_KEYS, Option, with_training
 from configurator.recipes.kernels import kernels_of, precision_refusals
 from configurator.recipes.schema import FP8_RECIPES, QUANTIZED_PRECISIONS, Recipe
 
@@ -35,7 +36,7 @@ class Extra(NamedTuple):
     changes_numerics: bool
 
 
-class _Idea(NamedTuple):
+class _Suggestion(NamedTuple):
     path: str  # of the key that it sets
     option: Option
     is_fallback: bool = True  # it is planned only if no earlier value of its key has gained
@@ -50,7 +51,7 @@ def extras_of(request: Request, best: Candidate, paths_set: Collection[str]) -> 
     if best.recipe.cluster.gpu.is_cpu or not best.recipe.launch.runs_megatron:
         return []
 
-    def is_allowed(idea: _Idea) -> bool:
+    def is_allowed(idea: _Suggestion) -> bool:
         moves_engine = idea.option[1].engine != request.engine
         return idea.path not in paths_set and not (moves_engine and "launch.engine" in paths_set)
 
@@ -63,7 +64,7 @@ def extras_of(request: Request, best: Candidate, paths_set: Collection[str]) -> 
     return sorted(extras, key=lambda extra: -extra.speedup)
 
 
-def _planned(ideas: Iterable[_Idea], best: Candidate, changes_numerics: bool) -> list[Extra]:
+def _planned(ideas: Iterable[_Suggestion], best: Candidate, changes_numerics: bool) -> list[Extra]:
     found, to_beat = [], dict[str, float]()
     for path, (setting, request), is_fallback in ideas:
         if is_fallback and path in to_beat:
@@ -80,31 +81,34 @@ def _planned(ideas: Iterable[_Idea], best: Candidate, changes_numerics: bool) ->
 
 
 def _is_worth_halving(best: Candidate, *items: str) -> bool:
+    """Return whether halving these items of the step time would gain `LEAST_SPEEDUP`."""
     seconds = sum(best._estimate.seconds[item] for item in items)
     return best.step_seconds >= LEAST_SPEEDUP * (best.step_seconds - seconds / 2)
 
 
 def _speedup_as(best: Candidate, recipe: Recipe) -> float:
-    """Return what the winner's own layout gains in a changed recipe."""
+    """Return the speed-up of the winner's own layout under a changed recipe."""
     return best.step_seconds / candidate_of(recipe, best._estimate.calibration).step_seconds
 
 
-def _installations(request: Request, best: Candidate) -> Iterator[_Idea]:
-    """Yield the hopeful settings that leave numerics alone, the likeliest first."""
+def _installations(request: Request, best: Candidate) -> Iterator[_Suggestion]:
+    """Yield the promising settings that leave numerics alone, the likeliest first."""
     recipe, cluster, launch = best.recipe, best.recipe.cluster, best.recipe.launch
     if recipe.model.experts and not cluster.libraries and "dispatcher" not in request.pins:
         for name in usable_libraries(cluster.gpu):
-            yield _Idea("cluster.libraries", (f"libraries=[{name}]", request.with_libraries(name)))
+            yield _Suggestion(
+                "cluster.libraries", (f"libraries=[{name}]", request.with_libraries(name))
+            )
     # It has CUDA graphs and FSDP.
     if launch.engine == "megatron-core" and _is_worth_halving(best, "launch", *_PAID_FOR_MEMORY):
         engine = request.nvidia_engine
-        yield _Idea("launch.engine", (f"engine={engine}", request.with_engine(engine)))
-    for release in _hopeful_releases(best):
+        yield _Suggestion("launch.engine", (f"engine={engine}", request.with_engine(engine)))
+    for release in _promising_releases(best):
         option = f"megatron={series(release)}", request.with_release(release)
-        yield _Idea("launch.megatron", option)
+        yield _Suggestion("launch.megatron", option)
 
 
-def _hopeful_releases(best: Candidate) -> list[str]:
+def _promising_releases(best: Candidate) -> list[str]:
     """Return the oldest release that runs the winner as fast as any, and one with more layouts."""
     recipe, releases = best.recipe, []
     later = releases_from(recipe.launch.own_megatron)[1:]
@@ -119,18 +123,18 @@ def _hopeful_releases(best: Candidate) -> list[str]:
     return list(dict.fromkeys(releases))
 
 
-def _numerics(request: Request, best: Candidate) -> Iterator[_Idea]:
-    """Yield the hopeful settings that change what the model learns, the likeliest first."""
+def _numerics(request: Request, best: Candidate) -> Iterator[_Suggestion]:
+    """Yield the promising settings that change what the model learns, the likeliest first."""
     recipe, training = best.recipe, best.recipe.training
     if training.precision == "bf16" and _is_worth_halving(best, "matmul"):
         for name in filter(recipe.cluster.gpu.tflops, QUANTIZED_PRECISIONS):
             option = with_training(request, precision=name)
-            yield _Idea("training.precision", option, is_fallback=False)
+            yield _Suggestion("training.precision", option, is_fallback=False)
     for name in _faster_fp8_recipes(best):
-        yield _Idea(FP8_RECIPE, (f"fp8_recipe={name}", replace(request, fp8_recipe=name)))
+        yield _Suggestion(FP8_RECIPE, (f"fp8_recipe={name}", replace(request, fp8_recipe=name)))
     for key, item in zip(STATE_KEYS, ("dp", "optimizer"), strict=True):
         if getattr(training, key) == "fp32" and _is_worth_halving(best, item, *_PAID_FOR_MEMORY):
-            yield _Idea(f"training.{key}", with_training(request, **{key: "bf16"}))
+            yield _Suggestion(f"training.{key}", with_training(request, **{key: "bf16"}))
 
 
 def _faster_fp8_recipes(best: Candidate) -> list[str]:

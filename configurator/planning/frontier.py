@@ -9,7 +9,7 @@ from configurator.layouts.columns import Column, Layouts
 from configurator.planning.distinct_rows import (
     Choices,
     by_speed,
-    safe_floor,
+    safe_lower_bound,
     safe_seconds,
     winning_seconds,
     with_tightness,
@@ -28,14 +28,14 @@ class Refined(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """A step that adds axes. No layout that comes of a row is faster than the row's `floor`."""
+    """A step of the search that adds axes. No completion of a row beats its `lower_bound`."""
 
     refine: Callable[[Layouts], Refined]
     batch_rows: int  # in the first pass
 
 
 class _Limits(NamedTuple):
-    """A choice is of interest if it is among the fastest, or could be the winner."""
+    """The step times within which a choice is among the fastest, or could be the winner."""
 
     seconds: float
     safe_seconds: float
@@ -89,7 +89,10 @@ class Frontier:
 
     def _matters(self, table: Layouts, limits: _Limits, slack: float) -> Column:
         """Return which rows could bring a choice within the limits, or improve one that is."""
-        best, could_lead = self._best, limits.admit(table.floor / slack, table.safe_floor / slack)
+        best, could_lead = (
+            self._best,
+            limits.admit(table.lower_bound / slack, table.safe_lower_bound / slack),
+        )
         if not best:
             return could_lead
         scores = best.seconds * best.price * _ROUNDING * slack
@@ -102,12 +105,12 @@ class Frontier:
         return np.asarray(could_improve & (could_lead | (is_known & leads[place])))
 
     def _scored(self, partial: Layouts) -> Layouts:
-        """Add the least `score` and `safe_floor` of any layout that comes of each row."""
+        """Add lower bounds on the `score` and the safe seconds of each row's completions."""
         table = self._choices.labelled(partial)
-        least = with_tightness(table) if self._choices.has_prices else table.floor
+        least = with_tightness(table) if self._choices.has_prices else table.lower_bound
         return table.replace(
             score=least * table.price,
-            safe_floor=safe_floor(table),
+            safe_lower_bound=safe_lower_bound(table),
             waits=np.ones(len(table), dtype=bool),
         )
 

@@ -27,14 +27,14 @@ from configurator.recipes.schema import Recipe
 
 
 def initial_weights(recipe: Recipe) -> Checkpoint | Path | None:
-    """Find what our trainer starts from: a checkpoint, a Hugging Face folder, or None (random)."""
+    """Return what our trainer starts from: a checkpoint, a Hugging Face folder, or None."""
     init = recipe.training.init
     if init is None:
         return None
     if not path_exists(init):
         raise InputError(
-            f"init={shown(init, 200)}: there is no such folder. Name an earlier out, or a "
-            "Hugging Face model that you have downloaded."
+            f"init={shown(init, 200)}: there is no such folder. Name an earlier job's out "
+            "folder, or a Hugging Face model that you have downloaded."
         )
     if found := find_checkpoint(user_path(init)):
         require_same_weights(found, recipe.model)
@@ -66,7 +66,7 @@ def _checked_for_our_trainer(recipe: Recipe, folder: Path) -> list[str]:
 
 
 def _checked_for_megatron(recipe: Recipe, folder: Path) -> list[str]:
-    """Check what a job of Megatron-LM or Bridge starts from."""
+    """Check the initial weights of a Megatron-LM or Bridge job, and return warnings."""
     found = weights_here(recipe)
     if found is None:
         return _checked_against_job(recipe, folder, has_run=False)
@@ -75,7 +75,10 @@ def _checked_for_megatron(recipe: Recipe, folder: Path) -> list[str]:
     if found.writer == HUGGING_FACE:
         return check_for_bridge(found.path, recipe.model)
     # A checkpoint of ours holds its recipe. Those of the other engines lie in their job's folder.
-    for job in (found.path, *[found.path.parent.parent] * (found.writer != "megatron-core")):
+    folders = [found.path]
+    if found.writer != "megatron-core":
+        folders.append(found.path.parent.parent)
+    for job in folders:
         if (job / RECIPE_NAME).is_file():
             return _checked_against_job(recipe, job, has_run=True)
     return [f"The shapes in {found.path} are checked only when the job starts."]
@@ -96,7 +99,7 @@ def _is_planned_run(folder: Path) -> bool:
 
 
 def require_loadable(recipe: Recipe) -> list[str]:
-    """Raise what the job would raise about `init`, or return what to know about those weights.
+    """Raise InputError if the job could not load `init`. Otherwise return warnings.
 
     Weights that are not on this machine may come later.
     """

@@ -1,4 +1,4 @@
-"""Step Law's settings as a job's defaults, and what a plan says about the law."""
+"""Step Law's learning rate, batch and schedule as a job's defaults, and the notes on them."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -30,18 +30,18 @@ def with_law(model: Model, training: Training, typed: Mapping[str, Any]) -> Trai
             "Set lr, or lower tokens."
         )
     # Our usual warm-up and decay are the law's. A tiny peak still decays, to the usual tenth.
-    floor = min(float(f"{step_law.FINAL_LR / lr:.15g}"), Schedule.min_lr_fraction)
+    min_fraction = min(float(f"{step_law.FINAL_LR / lr:.15g}"), Schedule.min_lr_fraction)
     kept = {key: getattr(training.schedule, key) for key in typed.get("schedule", ())}
     return replace(
         training,
         lr=lr,
         gbs=training.gbs if "gbs" in typed else round(law_sequences(training)),
-        schedule=replace(Schedule(min_lr_fraction=floor), **kept),
+        schedule=replace(Schedule(min_lr_fraction=min_fraction), **kept),
     )
 
 
 def following_notes(recipe: Recipe, typed: Collection[str]) -> list[str]:
-    """Return what follows the law in a recipe that has its defaults, and how far to trust it."""
+    """Return notes on which settings follow Step Law, and whether it is extrapolated."""
     model, training = recipe.model, recipe.training
     free = ", ".join(key for key in ("lr", "gbs") if key not in typed)
     what = f"{free} and the schedule's defaults" if free else "Only the schedule's defaults"

@@ -1,4 +1,4 @@
-"""Rewriting a recipe for a layout: the one way in which a candidate becomes a recipe."""
+"""Rewrites a recipe for another layout. Every candidate's recipe is made here."""
 
 from dataclasses import replace
 from typing import Any
@@ -19,7 +19,7 @@ _NEEDING_EP = ("dispatcher", "ep_overlap")
 
 
 def modify_cfg(base: Recipe, **layout: Any) -> Recipe | None:
-    """A copy of `base` with the layout changed, or None if that is not legal.
+    """Return a copy of `base` with the layout changed, or None if that is not legal.
 
     The keys are the search's axes, `chunk_layers` and `mtp_before_loss`. What is not given stays
     as in `base`, but for what has to follow: `dp`, the pipeline split, `vpp` when the pipeline
@@ -31,7 +31,7 @@ def modify_cfg(base: Recipe, **layout: Any) -> Recipe | None:
 
 
 def why_illegal(base: Recipe, **layout: Any) -> list[str]:
-    """Each rule that `modify_cfg(base, **layout)` would break; nothing if it is legal."""
+    """Return each rule that `modify_cfg(base, **layout)` would break; empty if it is legal."""
     return reasons_against(rewritten(base, layout))
 
 

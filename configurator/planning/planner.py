@@ -1,4 +1,4 @@
-"""Answering a request: the size that a budget allows, the ranking, or a refusal."""
+"""Answers a request with a ranking, after choosing the size or GPU count that a deadline allows."""
 
 import contextlib
 import math
@@ -15,7 +15,7 @@ from configurator.layouts.pins import read_libraries, read_pins
 from configurator.megatron.releases import AUTO
 from configurator.planning.attempts import attempt, days_if_late, stated_rate_days
 from configurator.planning.batches import BATCH_TOLERANCE, even_batch
-from configurator.planning.fixes import lateness, refusal
+from configurator.planning.no_plan import lateness, refusal
 from configurator.planning.ranking import DEFAULT_TOP, Plan, Top
 from configurator.planning.request import Request
 from configurator.planning.resolving import resolve, tokens_ratio
@@ -50,7 +50,7 @@ def plan(
     """
     for axis in axes:
         if axis not in AXES:
-            raise InputError(f"{axis} is not an axis of the search. {suggestion(axis, AXES)}")
+            raise InputError(f"{axis} is not a layout key. {suggestion(axis, AXES)}")
     top = checked_as("top", top, Top)
     if megatron is None and refusals_of(base):
         megatron = AUTO  # if the release is not the cause, the same refusal follows
@@ -67,6 +67,7 @@ def plan(
 
 
 def answer(request: Request) -> Plan:
+    """Plan a request. Raises `NoPlanError` if nothing fits or finishes in time."""
     request = within_budget(request)
     search, found = attempt(request)
     if found is None:
@@ -77,7 +78,7 @@ def answer(request: Request) -> Plan:
 
 
 def within_budget(request: Request) -> Request:
-    """`days` decides the size if that is open, or else the GPUs if they are."""
+    """Return the request with its open size, or else its open GPU count, chosen to meet `days`."""
     if request.days and request.size_is_open:
         return replace(_with_budget_size(request), gpus_are_open=False)
     if request.days and request.gpus_are_open and not request.cluster.gpu.is_cpu:
@@ -86,7 +87,7 @@ def within_budget(request: Request) -> Request:
 
 
 def _with_budget_size(request: Request) -> Request:
-    """The request with the largest size that finishes."""
+    """Return the request with the largest model size that finishes within `days`."""
     family, days = request.base, request.days
     assert days and isinstance(family, Family)
     require_sizes(family)
@@ -116,20 +117,23 @@ def _with_budget_size(request: Request) -> Request:
     else:
         note = f"size={size:g} is the largest that is predicted to finish in {days:g} days."
     if size >= largest / SIZE_RESOLUTION and request.sizing == BANDS:
-        note += " Sizes of this family go no higher."
+        note += " That is the largest size of this family."
     if not (request.tokens_are_typed or ratio):
-        note += f" That is for the family's customary tokens={tokens_billions:g}B."
+        note += f" That assumes the family's default, tokens={tokens_billions:g}B."
     return replace(_with_size(request, family, size), notes=(*request.notes, note))
 
 
 def _with_size(request: Request, family: Family, size: float) -> Request:
-    """One parameter more keeps a size from meaning a published model, also when it is typed."""
+    """Return the request with a size, plus one parameter if the size would name a preset."""
     count = round(size * 1e9) + (request.sizing == BANDS and size in family.published_sizes)
     return replace(request, size_billions=count / 1e9)
 
 
 def _size_by_active_share(request: Request, family: Family, size: float, days: float) -> float:
-    """The rule counts active parameters, whose share is known only once there is a shape."""
+    """Shrink an expert model's size until the rule of thumb says that it finishes in time.
+
+    The rule counts active parameters, whose share is known only once the model has a shape.
+    """
     while size:
         trial = _with_size(request, family, size)
         if (needed_days := stated_rate_days(trial, resolve(trial)[0]) or 0) <= days:
@@ -139,7 +143,7 @@ def _size_by_active_share(request: Request, family: Family, size: float, days: f
 
 
 def _largest_size(request: Request, family: Family, size: float, days: float) -> float:
-    """Bisect over real plans, or at a stated rate. A size that does not fit is too large."""
+    """Return the largest size that fits and finishes in `days`, by bisection from `size`."""
     tokens_grow = tokens_ratio(request, family.preset(family.template).model) is not None
     finishes, too_large = 0.0, math.inf
     unplanned, any_planned = None, False
@@ -197,7 +201,7 @@ def _idle_gpus(found: Plan) -> tuple[str, ...]:
 
 
 def _better_batch(request: Request, found: Plan) -> tuple[str, ...]:
-    """A batch that suits the cluster badly stays, and is pointed out."""
+    """Return a note if a nearby batch would be notably faster. The batch itself is kept."""
     gbs, gpus = found.best.recipe.training.gbs, request.cluster.gpus
     batches = {even := even_batch(gbs, gpus) if request.batch_is_fixed else gbs}
     share, rest = divmod(even, gpus)
@@ -212,5 +216,5 @@ def _better_batch(request: Request, found: Plan) -> tuple[str, ...]:
     if gain < WORTH_SUGGESTING:
         return ()
     return (
-        f"gbs={gbs} divides badly over these GPUs; gbs={better} would be {gain - 1:.0%} faster.",
+        f"gbs={gbs} limits the layouts on these GPUs; gbs={better} would be {gain - 1:.0%} faster.",
     )

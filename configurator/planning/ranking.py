@@ -36,6 +36,8 @@ class TimedPhase(NamedTuple):
 
 @dataclass(frozen=True)
 class Candidate:
+    """One ranked layout: a complete recipe, with its predicted time and memory."""
+
     recipe: Recipe
     _estimate: Estimate = field(repr=False)
     _phase_seconds: tuple[float, ...] = field(default=(), repr=False)  # under a batch schedule
@@ -50,21 +52,22 @@ class Candidate:
 
     @property
     def step_seconds(self) -> float:
-        """At `gbs`, which is the last batch of a batch schedule."""
+        """Predicted seconds per step at `gbs`, which is the last batch of a batch schedule."""
         return self._estimate.step_seconds
 
     @property
     def step_seconds_range(self) -> tuple[float, float]:
-        """The likely range of the step time. docs/accuracy.md says how many runs fall in it."""
+        """The likely range of the step time. docs/cost-model.md gives its coverage."""
         return self._estimate.calibration.range_of(self.step_seconds, self.recipe)
 
     @property
     def peak_memory_gib(self) -> float:
-        """Of the heaviest stage, with the overhead of the allocator, CUDA and NCCL."""
+        """Peak GiB on a GPU of the heaviest stage, including the allocator, CUDA and NCCL."""
         return self._estimate.peak_memory_gib
 
     @property
     def tight(self) -> bool:
+        """Whether it fits with less headroom than the memory model's error calls for."""
         return self._estimate.tight
 
     @property
@@ -90,6 +93,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Plan:
+    """The result of planning: the candidates, best first, and notes for the user."""
+
     candidates: tuple[Candidate, ...]
     considered: int  # legal layouts that were costed
     notes: tuple[str, ...] = ()
@@ -116,9 +121,9 @@ def candidate_of(recipe: Recipe, calibration: Calibration) -> Candidate:
 def ranked(
     search: Search, top: int, calibration: Calibration, under_seconds: float = np.inf
 ) -> Plan | None:
-    """Return the winner, then the rest by the run's time; None if nothing fits.
+    """Return a plan of the winner and then the others by speed, or None if nothing fits.
 
-    It is None too, and soon, unless the winner beats `under_seconds`.
+    It also returns None, quickly, if the winner cannot beat `under_seconds`.
     """
     is_list = top > MOST_CHOICES
     shown = _leaders(search, search.frontier(), 1 if is_list else top, calibration, under_seconds)
@@ -167,7 +172,7 @@ def _leaders(
 def _with_listed_values(
     search: Search, shown: Layouts, top: int, calibration: Calibration
 ) -> Layouts:
-    """Give each value of a pinned list its best layout, in place of the slowest that can go."""
+    """Make each value of a pinned list appear, by replacing the slowest redundant rows."""
 
     def values_in(table: Layouts) -> set[tuple[str, int]]:
         return {(axis, value) for axis in search.listed for value in table.columns[axis].tolist()}

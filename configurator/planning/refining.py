@@ -1,6 +1,6 @@
-"""The stages in which the search adds axes to partial layouts, each with a closer floor.
+"""The stages of the search. Each adds axes to partial layouts and tightens their lower bounds.
 
-A floor takes the most hopeful value of every axis that its row still lacks.
+A lower bound assumes the best value of every axis that its row still lacks.
 """
 
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ from functools import cached_property, partial
 import numpy as np
 
 from configurator.cost.layer_time import Timer
-from configurator.cost.memory import memory_floor_bytes
+from configurator.cost.memory import memory_lower_bound_bytes
 from configurator.cost.shard import Shard
-from configurator.cost.split_bounds import Outline, SplitFloors, Ways, outline_of
+from configurator.cost.split_bounds import Outline, SavingOptions, SplitBounds, outline_of
 from configurator.cost.split_candidates import split_options
 from configurator.cost.split_costs import Loads, SplitCosts
-from configurator.cost.time_bounds import floor_under_any_experts, time_floor_seconds
+from configurator.cost.time_bounds import lower_bound_seconds, lower_bound_under_any_experts
 from configurator.layouts.columns import AXES, NONE, Column, Layouts
 from configurator.layouts.space import (
     DENSE_AXES,
@@ -27,7 +27,8 @@ from configurator.planning.distinct_rows import rounded
 from configurator.planning.frontier import Refined, Stage
 from configurator.recipes.schema import RECOMPUTE_MODES
 
-# For each pp, so many rows without and with the experts' axes vie to split the pipeline by.
+# For each pp, how many rows are compared to choose the layer costs that split the pipeline:
+# before and after the experts' axes are added.
 PROMISING_DENSE_ROWS, PROMISING_ROWS = 12, 200
 _EXPERT_AXES = ("ep", "etp", "dispatcher", "ep_overlap")
 _KERNEL_AXES = ("zero", "cuda_graphs", "loss")
@@ -38,11 +39,11 @@ class Refining:
         self._costing, self._space, self._job = costing, costing.space, costing.job
         self._listed = listed
         self._outlines: dict[int, Outline] = {}
-        self._ways: Ways | None = None
+        self._ways: SavingOptions | None = None
         self.considered = 0  # whole layouts
 
     def stages(self, needless: Sequence[str]) -> list[Stage]:
-        """Return the stages. A layout with headroom tries only the `needless` saving axes."""
+        """Return the stages. A layout with headroom tries no memory savings but `needless`."""
         # Each call has the fixed cost of thousands of rows. These sizes make two passes the rule.
         return [
             Stage(self._add_experts, 400 if self._job.stack.has_experts else BATCH_ROWS),
@@ -57,18 +58,20 @@ class Refining:
         space, job, c = self._space, self._job, self._costing.constants
         table = space.extended(Layouts(), [*space.single, *DENSE_AXES, *self._listed])
         if not table or job.transformers_model:  # which has few enough layouts to cost them all
-            return table.replace(floor=np.zeros(len(table)))
+            return table.replace(lower_bound=np.zeros(len(table)))
         if "loss" not in table.columns:
-            losses, rows = space.values["loss"], self.hopeful(table)
+            losses, rows = space.values["loss"], self.optimistic(table)
             shards = (Shard(job, rows.replace(loss=np.full(len(rows), x))) for x in losses)
             seconds = [Timer(shard, c).ends()[1].total.both for shard in shards]
             table = table.replace(fastest_loss=np.array(losses)[np.argmin(seconds, axis=0)])
         if job.stack.has_experts:
-            return table.replace(floor=floor_under_any_experts(job, self.hopeful(table), c))
-        return table.replace(floor=self.time_floors(table))
+            return table.replace(
+                lower_bound=lower_bound_under_any_experts(job, self.optimistic(table), c)
+            )
+        return table.replace(lower_bound=self.time_bounds(table))
 
-    def hopeful(self, table: Layouts) -> Layouts:
-        """Return the rows without savings, and with the fastest value of each axis they lack."""
+    def optimistic(self, table: Layouts) -> Layouts:
+        """Complete each row with the fastest value of each missing axis, and no memory savings."""
         values, columns = self._space.values, table.columns
         fill = {axis: min(values[axis]) for axis in AXES if axis not in columns}
         fill |= {"cuda_graphs": max(values["cuda_graphs"])} if "cuda_graphs" in fill else {}
@@ -78,14 +81,14 @@ class Refining:
             filled["loss"] = table.fastest_loss
         return Layouts(**{axis: columns[axis] for axis in AXES if axis in columns} | filled)
 
-    def time_floors(self, table: Layouts) -> Column:
+    def time_bounds(self, table: Layouts) -> Column:
         c = self._costing.constants
-        floors = [time_floor_seconds(self._job, self.hopeful(x), c) for x in _parts(table)]
-        return np.concatenate([np.zeros(0), *floors])
+        bounds = [lower_bound_seconds(self._job, self.optimistic(x), c) for x in _parts(table)]
+        return np.concatenate([np.zeros(0), *bounds])
 
-    def memory_floors(self, table: Layouts) -> Column:
-        """Return the bytes that each row needs under the lightest values of the axes it lacks."""
-        values, floors = self._space.values, [np.zeros(0)]
+    def memory_bounds(self, table: Layouts) -> Column:
+        """Return a lower bound on each row's bytes, whatever its missing axes become."""
+        values, bounds = self._space.values, [np.zeros(0)]
         for x in _parts(table):
             # Stages above 1 need pp=1, and stage 1 is never heavier than 0.
             most = max(values["zero"])
@@ -94,29 +97,31 @@ class Refining:
             fill = {
                 axis: x.columns.get(axis, np.zeros(len(x), int) + n) for axis, n in lightest.items()
             }
-            floors.append(memory_floor_bytes(Shard(self._job, self.hopeful(x).replace(**fill))))
-        return np.concatenate(floors)
+            bounds.append(
+                memory_lower_bound_bytes(Shard(self._job, self.optimistic(x).replace(**fill)))
+            )
+        return np.concatenate(bounds)
 
     def with_experts(self, table: Layouts) -> Layouts:
         """Return the rows with the experts' axes, unless they cannot fit."""
         table = self._space.extended(table, ["ep", "etp"])
-        table = table.select(self.memory_floors(table) <= self._job.memory_bytes)
+        table = table.select(self.memory_bounds(table) <= self._job.memory_bytes)
         table = self._space.extended(table, _EXPERT_AXES)
         if not self._job.stack.has_experts or self._job.transformers_model:
             return table
-        return table.replace(floor=self.time_floors(table))
+        return table.replace(lower_bound=self.time_bounds(table))
 
     def _add_experts(self, table: Layouts) -> Refined:
         return Refined(self.with_experts(table))
 
     def _add_pipeline(self, coarse: Layouts) -> Refined:
-        """Add vpp and the split, and the `floors` of `SplitFloors` with what offloading adds."""
+        """Add vpp and the split, with the `SplitBounds` of each way to save memory."""
         values = self._space.wanted
         table = self._space.extended(coarse.replace(origin=np.arange(len(coarse))), ["vpp"])
         table = self._costing.with_splits(table)
         origins = table.columns.pop("origin")
         shape = (len(table), 2, *(len(values[axis]) for axis in OFFLOAD_AXES), len(RECOMPUTE_MODES))
-        floors, added = np.zeros(shape), np.zeros((len(table), shape[2]))
+        bounds, added = np.zeros(shape), np.zeros((len(table), shape[2]))
         if table and not self._job.transformers_model:
             costs = self._split_costs(coarse)
             used, first, places = np.unique(table.split, return_index=True, return_inverse=True)
@@ -124,30 +129,33 @@ class Refining:
                 if number not in self._outlines:
                     self._outlines[number] = outline_of(self._costing.splits[number], costs, row)
             outlines = Outline.side_by_side([self._outlines[number] for number in used.tolist()])
-            self._ways = self._ways or Ways(costs, values)
-            bounds = SplitFloors(costs, self._ways)
-            floors = bounds.seconds(outlines, places, origins, table.vpp)
-            added = bounds.offload_seconds.T[origins]
-        least = floors[..., list(values["recompute"])].min(axis=(2, 3, 4), initial=np.inf)
-        table = _raised(table.replace(floors=floors, offload_seconds=added), least)
+            self._ways = self._ways or SavingOptions(costs, values)
+            of_splits = SplitBounds(costs, self._ways)
+            bounds = of_splits.seconds(outlines, places, origins, table.vpp)
+            added = of_splits.offload_seconds.T[origins]
+        least = bounds[..., list(values["recompute"])].min(axis=(2, 3, 4), initial=np.inf)
+        table = _raised(table.replace(bounds=bounds, offload_seconds=added), least)
         return Refined(table)
 
     def _split_costs(self, table: Layouts) -> SplitCosts:
-        return SplitCosts(Shard(self._job, self.hopeful(table)), self._costing.constants)
+        return SplitCosts(Shard(self._job, self.optimistic(table)), self._costing.constants)
 
     def _add_kernels(self, needless: Sequence[str], table: Layouts) -> Refined:
-        """Cost each row without savings. That time is a floor for the row with any of them."""
+        """Add ZeRO, graphs and the loss, and cost each row without memory savings.
+
+        That time is a lower bound for the same row with any savings.
+        """
         space, costing = self._space, self._costing
-        floors, added = table.columns.pop("floors"), table.columns.pop("offload_seconds")
+        bounds, added = table.columns.pop("bounds"), table.columns.pop("offload_seconds")
         table = space.extended(table.replace(parent=np.arange(len(table))), _KERNEL_AXES)
         if max(space.values["zero"]) > 1 and not self._job.transformers_model:
-            table = table.select(self.memory_floors(table) <= self._job.memory_bytes)
+            table = table.select(self.memory_bounds(table) <= self._job.memory_bytes)
         # Each way of saving, where it is legal and could fit.
         ways = space.extended(
             table.replace(origin=np.arange(len(table))), [*OFFLOAD_AXES, "recompute"]
         )
         offload, activations = (self._places(ways, axis) for axis in OFFLOAD_AXES)
-        least = floors[ways.parent, :, offload, activations, ways.recompute]
+        least = bounds[ways.parent, :, offload, activations, ways.recompute]
         ways = _raised(ways.replace(added=added[ways.parent, offload]), least)
 
         origins, places = np.unique(ways.origin, return_inverse=True)
@@ -155,7 +163,8 @@ class Refining:
         plain = costing.timed(table.select(origins).replace(**dict.fromkeys(SAVING_AXES, zeros)))
         self.considered += len(plain)
         ways = ways.replace(
-            origin=places, floor=np.maximum(ways.floor, plain.seconds[places] + ways.added)
+            origin=places,
+            lower_bound=np.maximum(ways.lower_bound, plain.seconds[places] + ways.added),
         )
         is_plain = (ways.recompute == NONE) & (ways.offload == 0) & (ways.activation_offload == 0)
         legal = space.extended(ways.select(is_plain), RECOMPUTE_AXES).origin
@@ -170,7 +179,7 @@ class Refining:
         )
 
     def _places(self, table: Layouts, axis: str) -> Column:
-        """Return where among the axis's values each row's stands."""
+        """Return the index of each row's value among the values of `axis`."""
         is_value = np.equal.outer(table.columns[axis], self._space.values[axis])
         return np.asarray(is_value.argmax(axis=1))
 
@@ -186,27 +195,29 @@ class Refining:
         table = self._space.extended(dense, _EXPERT_AXES)
         if not table:
             return {}
-        table = _lowest_by_pp(table.replace(floor=self.time_floors(table)), PROMISING_ROWS)
+        table = _lowest_by_pp(table.replace(lower_bound=self.time_bounds(table)), PROMISING_ROWS)
         costs = self._split_costs(table)
         pps, first, places = np.unique(table.pp, return_index=True, return_inverse=True)
         outlines = [
             outline_of(split_options(self._space.recipe, pp, 1, costs.loads(row))[0], costs, row)
             for pp, row in zip(pps.tolist(), first.tolist(), strict=True)
         ]
-        bounds = SplitFloors(
-            costs, Ways(costs, self._space.wanted | dict.fromkeys(OFFLOAD_AXES, (0,)))
+        of_splits = SplitBounds(
+            costs, SavingOptions(costs, self._space.wanted | dict.fromkeys(OFFLOAD_AXES, (0,)))
         )
         rows = np.arange(len(table))
-        floors = bounds.seconds(Outline.side_by_side(outlines), places, rows, np.ones(len(rows)))
-        floors = floors[:, 0].min(axis=(1, 2, 3))
-        best = np.lexsort((rounded(floors), table.pp))[first]
+        bounds = of_splits.seconds(Outline.side_by_side(outlines), places, rows, np.ones(len(rows)))
+        bounds = bounds[:, 0].min(axis=(1, 2, 3))
+        best = np.lexsort((rounded(bounds), table.pp))[first]
         return dict(zip(pps.tolist(), map(costs.loads, best.tolist()), strict=True))
 
 
-def _raised(table: Layouts, floors: Column) -> Layouts:
-    """Return the rows that could fit, with the floors of [row, aim] where those are closer."""
-    table = table.replace(floor=np.maximum(table.floor, floors[:, 0]), roomy_floor=floors[:, 1])
-    return table.select(table.floor < np.inf)
+def _raised(table: Layouts, bounds: Column) -> Layouts:
+    """Return the rows that could fit, with their lower bounds raised to `bounds` [row, aim]."""
+    table = table.replace(
+        lower_bound=np.maximum(table.lower_bound, bounds[:, 0]), headroom_lower_bound=bounds[:, 1]
+    )
+    return table.select(table.lower_bound < np.inf)
 
 
 def _costed(table: Layouts) -> Layouts:
@@ -218,7 +229,7 @@ def _parts(table: Layouts) -> list[Layouts]:
 
 
 def _lowest_by_pp(table: Layouts, count: int) -> Layouts:
-    """Return so many rows of each pp with the lowest floors, in the order of both."""
-    order = np.lexsort((rounded(table.floor + 1e-12), table.pp))
+    """Return the `count` rows of each pp with the lowest bounds, sorted by pp and bound."""
+    order = np.lexsort((rounded(table.lower_bound + 1e-12), table.pp))
     pp = table.pp[order]
     return table.select(order[np.arange(len(pp)) - np.searchsorted(pp, pp) < count])

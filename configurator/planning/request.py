@@ -31,7 +31,7 @@ _BEYOND_OUR_TRAINER = {"precision": QUANTIZED_PRECISIONS, "optimizer_state_preci
 
 @dataclass(frozen=True)
 class Request:
-    """`model`, `training` and `launch` hold only the fields that the user set."""
+    """What to plan. `model`, `training` and `launch` hold only the fields that the user set."""
 
     base: Family | Preset | Recipe
     cluster: Cluster
@@ -57,8 +57,12 @@ class Request:
     @property
     def starts_finetuning(self) -> bool:
         """Whether a fine-tuning mode's defaults apply. A stored recipe of that mode has its own."""
-        stored = self.base.training.mode if isinstance(self.base, Recipe) else None
-        return self.training.get("mode") in finetuning.MODES and self.training["mode"] != stored
+        mode = self.training.get("mode")
+        return mode in finetuning.MODES and mode != self._stored_mode
+
+    @property
+    def _stored_mode(self) -> str | None:
+        return self.base.training.mode if isinstance(self.base, Recipe) else None
 
     @property
     def keeps_stored_training(self) -> bool:
@@ -106,8 +110,8 @@ class Request:
     @property
     def nvidia_engine(self) -> str:
         """The engine for what our trainer does not run. Megatron-LM reads no conversations."""
-        stored = self.base.training.mode if isinstance(self.base, Recipe) else None
-        return "bridge" if self.training.get("mode", stored) in CHAT_MODES else "megatron-lm"
+        mode = self.training.get("mode", self._stored_mode)
+        return "bridge" if mode in CHAT_MODES else "megatron-lm"
 
     @property
     def engine_is_open(self) -> bool:

@@ -1,4 +1,4 @@
-"""The recipe that a request stands for, once its defaults are filled in."""
+"""Fills in a request's defaults, to give a recipe without a layout."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -68,7 +68,8 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
         gbs = min(max(round(defaults.gbs * defaults.seq / training.seq), 1), MAX_BATCH)
         training = replace(training, gbs=gbs)
         notes.append(
-            f"gbs is {gbs}, which keeps the customary tokens a step at seq={training.seq}."
+            f"With seq={training.seq}, the default batch is gbs={gbs}, which keeps the tokens "
+            "per step."
         )
     if defaults.decoder_seq and "decoder_seq" not in request.training:
         # The targets are the corrupted spans, which grow with the input.
@@ -119,8 +120,8 @@ def resolve(request: Request) -> tuple[Recipe, tuple[str, ...]]:
     notes += _law_notes(request, recipe)
     if recipe.training.gbs != training.gbs and not by_law:
         notes.append(
-            f"The default global batch moves from {training.gbs} to gbs={recipe.training.gbs}, "
-            f"so that {request.cluster.gpus} GPUs can divide it."
+            f"The default global batch was changed from {training.gbs} to "
+            f"gbs={recipe.training.gbs}, so that it divides over {request.cluster.gpus} GPUs."
         )
     if recipe.training.schedule != training.schedule:
         notes.append(
@@ -153,7 +154,10 @@ def _random_start_notes(recipe: Recipe) -> list[str]:
 
 
 def _with_kernels(request: Request, recipe: Recipe) -> Recipe:
-    """Give a new job the best defaults. A stored fp8 job keeps its fp8 recipe, as its numerics."""
+    """Set the kernels: the best defaults for a new job, and its own for a stored one.
+
+    A stored fp8 job keeps its fp8 recipe, because that affects its numerics.
+    """
     typed, precision = request.fp8_recipe, recipe.training.precision
     if typed not in (None, AUTO) and precision != "fp8":
         raise InputError(
@@ -179,7 +183,7 @@ def _open_engine(request: Request, recipe: Recipe) -> tuple[str, str | None]:
     if not (engine or setting):
         return request.engine, None
     name = "Megatron-Bridge" if request.nvidia_engine == "bridge" else "Megatron-LM"
-    return request.nvidia_engine, f"{setting or 'On GPUs, this architecture'} is for {name}"
+    return request.nvidia_engine, f"{setting or 'On GPUs this architecture'} needs {name}"
 
 
 def _with_tokens_each(training: Training, ratio: float, count: int) -> Training:

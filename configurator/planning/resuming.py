@@ -40,11 +40,11 @@ class Resumption(NamedTuple):
 
 
 def resumption(saved: Recipe, resumed: Recipe) -> Resumption:
-    """Return whether `resumed`, started on the checkpoints of `saved`, goes on from them."""
+    """Return whether the job `resumed` can continue from the checkpoints of `saved`."""
     changed = differences(saved, resumed)
     engines = {saved.launch.engine, resumed.launch.engine}
     if not saved.training.checkpoints.save:
-        return Resumption("no", ["the first job saves none"])
+        return Resumption("no", ["the first job saves no checkpoints"])
     if names := model_differences(saved.model, resumed.model):
         return Resumption("no", [f"it is another model ({_listed(f'model.{x}' for x in names)})"])
     if engines == {"megatron-lm", "bridge"}:
@@ -54,7 +54,8 @@ def resumption(saved: Recipe, resumed: Recipe) -> Resumption:
     if "lora" in (saved.training.mode, resumed.training.mode) and (
         other := _among(changed, ("training.mode", *_ADAPTERS))
     ):
-        return Resumption("no", [f"those of LoRA hold only its adapters, and {other} changes them"])
+        reason = f"a LoRA checkpoint holds only the adapters, and {other} changes them"
+        return Resumption("no", [reason])
     is_branch = bool(resumed.training.branch) and "training.branch" in changed
     if is_branch:
         try:
@@ -93,7 +94,7 @@ def _with_steps(found: Resumption, steps: Sequence[str]) -> Resumption:
 
 
 def _stable_checkpoints_only(saved: Recipe, resumed: Recipe) -> list[str]:
-    """Say which checkpoints the second job's wsd goes on from, if not from all."""
+    """Return a note if, under wsd, only checkpoints up to some step resume smoothly."""
     before, now = saved.training, resumed.training
     starts = [x.steps - x.decay_steps for x in (before, now)]
     if not jump_of_rate(before, now, before.steps):
@@ -118,7 +119,7 @@ def _under_megatron(saved: Recipe, resumed: Recipe, changed: Differences) -> Res
     if "training.optimizer.name" in changed:
         return Resumption("no", ["they hold the state of another optimizer"])
     if saved.training.is_on_chats != resumed.training.is_on_chats:
-        reason = "the job would count on from the other mode's steps and samples; use init="
+        reason = "the job would continue the other mode's step and sample counts; use init="
         return Resumption("no", [reason])
     if _stores_half_masters(saved) != _stores_half_masters(resumed):
         halves = "optimizer_state_precision=bf16 stores only the low half of each master weight"

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 from configurator.errors import InputError, NoPlanError
 from configurator.planning.attempts import attempt, days_if_late, stated_rate_days
-from configurator.planning.fixes import MOST_GPUS_SUGGESTED, refusal, why_no_plan
+from configurator.planning.no_plan import refusal, why_no_plan
 from configurator.planning.ranking import Candidate, Plan
 from configurator.planning.request import Request
+from configurator.planning.request_options import MOST_GPUS_SUGGESTED
 from configurator.planning.resolving import resolve, tokens_ratio
 from configurator.planning.search import Search
 from configurator.recipes.batch_schedule import samples_in
@@ -51,12 +52,15 @@ def point_of(
 
 
 def _kind(cluster: Cluster) -> Cluster:
-    """Return the GPU, the node and the network."""
+    """Return the cluster without its size, as a key for its GPU, node and network."""
     return replace(cluster, gpus=1)
 
 
 def with_efficiencies(points: Sequence[ScalingPoint]) -> list[ScalingPoint]:
-    """By MFU, which stays comparable where `days` gives each count another size."""
+    """Set each point's efficiency relative to the smallest cluster of the same kind.
+
+    It compares MFU, which stays comparable when `days` gives each GPU count another model size.
+    """
     planned = [(point.cluster, point.best.mfu) for point in points if point.best]
     most_first = sorted(planned, key=lambda pair: -pair[0].gpus)
     baseline = {_kind(cluster): mfu for cluster, mfu in most_first}
@@ -67,7 +71,7 @@ def with_efficiencies(points: Sequence[ScalingPoint]) -> list[ScalingPoint]:
 
 
 def scaling_around(request: Request, best: Candidate, price: float | None) -> list[ScalingPoint]:
-    """The same job and batch, on a quarter to four times the GPUs."""
+    """Plan the same job and batch on a quarter to four times the GPUs."""
     gpus = request.cluster.gpus
     fixed = replace(request.with_training(gbs=best.recipe.training.gbs), days=None, top=1)
     counts = [gpus * x // 4 for x in (1, 2, 4, 8, 16) if gpus * x % 4 == 0]
@@ -82,10 +86,11 @@ def scaling_around(request: Request, best: Candidate, price: float | None) -> li
 
 
 def with_fewest_nodes(request: Request) -> Request:
-    """Days do not fall evenly with the nodes, since some counts divide badly.
+    """Return the request with the fewest whole nodes that finish within `days`.
 
-    So round counts are planned until one is in time, and then every count below it, from the
-    first at which the best efficiency seen, with an allowance, would do.
+    Time does not fall monotonically with nodes, because some counts divide badly. So round counts
+    are planned until one is in time. Then every smaller count is tried, starting where the best
+    efficiency seen, plus an allowance, would be enough.
     """
     assert request.days is not None
     node, days, one = request.cluster.gpus_per_node, request.days, replace(request, top=1)
@@ -108,7 +113,7 @@ def with_fewest_nodes(request: Request) -> Request:
     nodes = next((n for n in range(start, enough) if _is_in_time(one.with_gpus(n * node))), enough)
     note = f"gpus={nodes * node} is the fewest whole nodes ({nodes}) that finish in {days:g} days."
     if not (request.tokens_are_typed or tokens_ratio(request, recipe.model)):
-        note += f" That is for the customary tokens={recipe.training.tokens / 1e9:g}B."
+        note += f" That assumes the model's default, tokens={recipe.training.tokens / 1e9:g}B."
     return replace(request.with_gpus(nodes * node), notes=(*request.notes, note))
 
 
@@ -135,12 +140,17 @@ def _never_in_time(request: Request, seen: Sequence[ScalingPoint], at_least: int
         first = request.with_gpus(seen[0].cluster.gpus)
         return refusal(replace(first, days=None), attempt(first)[0])
     gpu = request.cluster.gpu.name
-    start = f"No count of {gpu} up to {MOST_GPUS_SUGGESTED:,} finishes in days={request.days:g}"
+    start = (
+        f"No number of {gpu} GPUs up to {MOST_GPUS_SUGGESTED:,} finishes in days={request.days:g}"
+    )
     if not planned:
         gpus = at_least * request.cluster.gpus_per_node
-        return f"{start}: even at their peak it takes {gpus:,}. Raise days, or lower tokens."
+        return (
+            f"{start}: even at peak FLOP/s it would take {gpus:,} GPUs. "
+            "Raise days, or lower tokens."
+        )
     days, gpus = min(planned)
     return (
-        f"{start}. The quickest tried is gpus={gpus}, with {days:.4g} days. Raise days, lower "
-        "tokens, or raise gbs so that more GPUs have work."
+        f"{start}. The fastest that was tried, gpus={gpus}, takes {days:.4g} days. "
+        "Raise days, lower tokens, or raise gbs so that more GPUs have work."
     )

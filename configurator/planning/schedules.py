@@ -22,7 +22,7 @@ def _stable_steps(training: Training) -> str:
 
 
 def require_stable_trunk(trunk: Training, branch: Training) -> None:
-    """Refuse a branch that would not go on from `trunk` as if that had decayed there."""
+    """Raise InputError unless `branch` starts at the trunk's peak rate, with its settings."""
     where = f"branch={shown(branch.branch, 200)}"
     if not trunk.is_stable_after(branch.first_step):
         raise InputError(
@@ -31,7 +31,7 @@ def require_stable_trunk(trunk: Training, branch: Training) -> None:
         )
     for key in _KEPT_BY_BRANCH:
         if (before := value_at(trunk, key)) != (now := value_at(branch, key)):
-            hint = " schedule.decay_steps sets the branch's length." * (key == "tokens")
+            hint = " schedule.decay_steps sets the branch's length." if key == "tokens" else ""
             raise InputError(
                 f"{where} must keep its trunk's {key}, which is {shown(before)} and not "
                 f"{shown(now)}.{hint}"
@@ -39,9 +39,9 @@ def require_stable_trunk(trunk: Training, branch: Training) -> None:
 
 
 def jump_of_rate(saved: Training, resumed: Training, steps_done: int) -> str | None:
-    """Return why a run under wsd cannot go on smoothly after so many steps of another schedule.
+    """Return why the learning rate would jump on resuming under wsd, or None if it would not.
 
-    Whoever sets another lr has chosen the jump.
+    A user who sets another lr has chosen the jump, so that also gives None.
     """
     if resumed.decay != "wsd" or saved.lr != resumed.lr:
         return None

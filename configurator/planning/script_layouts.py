@@ -93,7 +93,7 @@ class ScriptSearch(Search):
         stages = self._refining.stages(SAVING_AXES)
         while waiting:
             number, table = waiting.pop()
-            table = table.select(table.floor <= seconds)
+            table = table.select(table.lower_bound <= seconds)
             size = stages[number].batch_rows * 10
             for start in range(0, len(table), size):
                 partial, x = stages[number].refine(table.select(np.s_[start : start + size]))

@@ -1,4 +1,4 @@
-"""The best layouts that fit, out of all legal ones.
+"""Finds the fastest layouts that fit, out of all legal ones.
 
 Large jobs have billions of legal layouts. They are refined in order of a lower bound on their step
 time, until that bound passes the slowest layout wanted. The result is that of costing them all.
@@ -33,15 +33,16 @@ _COUNTING_AXES = ("recompute_layers", "activation_offload")
 
 
 class Search:
-    """The tables that it returns also have `split`, `peak_bytes`, `tight` and `seconds`.
+    """The search for one recipe's layouts.
 
-    Under a batch schedule, those are the seconds of the run's mean step.
+    The tables that it returns also have `split`, `peak_bytes`, `tight` and `seconds`. Under a batch
+    schedule, those are the seconds of the run's mean step.
     """
 
     def __init__(
         self, recipe: Recipe, pins: Pins, values: Values, also: Pins | None = None
     ) -> None:
-        """An axis that is not pinned takes the values of `auto`, and those in `also`."""
+        """Set up the search. An unpinned axis takes the values of `auto` and of `also`."""
         # Freeing one large block makes glibc keep as much for reuse (see M_MMAP_THRESHOLD in
         # mallopt(3)). Otherwise it returns every batch's arrays, and page faults double the time.
         np.empty(HEAP_KEPT_BYTES, dtype=np.uint8)
@@ -84,7 +85,7 @@ class Search:
 
     @cached_property
     def choices(self) -> Choices:
-        """Layouts are different choices if their parallelism or a pinned list's value differs."""
+        """How layouts are grouped into rows: by parallelism and by the values of pinned lists."""
         first, axes = self._refining.first, [*PARALLEL_AXES, *self.listed]
         if not self.recipe.launch.runs_megatron:
             return Choices([*axes, "mbs", "zero", "offload", "recompute"])
@@ -95,7 +96,7 @@ class Search:
     def frontier(
         self, choices: Choices | None = None, only: tuple[str, int] | None = None
     ) -> Frontier:
-        """Return a new search, through all layouts or those with `only` one value of a list."""
+        """Start a branch and bound over all layouts, or those with one (axis, value)."""
         first = self._refining.first
         if only:
             first = first.select(first.columns[only[0]] == only[1])
@@ -111,20 +112,22 @@ class Search:
         return self.space.any_legal()
 
     def could_reach(self, step_seconds: float) -> bool:
-        """Quick, and never false where some layout that fits is as fast."""
+        """Return whether the lower bounds allow a step this fast. False is certain; True is not."""
         first = self._refining.first
-        rows = np.argsort(first.floor, kind="stable")[: (first.floor <= step_seconds).sum()]
+        rows = np.argsort(first.lower_bound, kind="stable")[
+            : (first.lower_bound <= step_seconds).sum()
+        ]
         parts = (rows[n : n + COARSE_ROWS] for n in range(0, len(rows), COARSE_ROWS))
         tables = (self._refining.with_experts(first.select(part)) for part in parts)
-        return any((table.floor <= step_seconds).any() for table in tables)
+        return any((table.lower_bound <= step_seconds).any() for table in tables)
 
     def every_fitting(self) -> Layouts:
-        """Cost every legal layout under each of its splits, and return those that fit."""
+        """Return every legal layout that fits, by brute force: the reference for the search."""
         table = self.space.refined(self.space.coarse())
         return self._costing.fitting(self._costing.with_splits(table))
 
     def costed_sample(self, most: int) -> tuple[Layouts | None, int]:
-        """Return legal layouts, fitting or not: all, or one in n. Also return n.
+        """Return at most `most` legal layouts, fitting or not, and how many each stands for.
 
         Each has the fastest of its splits that fits, or else the lightest, and is timed at `gbs`.
         """
@@ -145,11 +148,11 @@ class Search:
         if not self.any_legal():
             return None
         coarse, best = self.space.coarse(), None
-        floors = self._refining.memory_floors(coarse)
-        in_order = np.argsort(floors, kind="stable")
+        bounds = self._refining.memory_bounds(coarse)
+        in_order = np.argsort(bounds, kind="stable")
         for start in range(0, len(coarse), COARSE_ROWS):
             rows = in_order[start : start + COARSE_ROWS]
-            if best is not None and not len(rows := rows[floors[rows] < best.peak_bytes[0]]):
+            if best is not None and not len(rows := rows[bounds[rows] < best.peak_bytes[0]]):
                 break
             table = self._costing.with_splits(self._light(coarse.select(rows)))
             table = self._costing.weighed(table)
@@ -158,7 +161,7 @@ class Search:
         return best
 
     def _light(self, table: Layouts) -> Layouts:
-        """Return the rows' refinements, without those that only trade memory for speed."""
+        """Complete the rows, skipping the options that spend memory to gain speed."""
         values = self.space.values
         only = {axis: [min(values[axis])] for axis in ("dispatcher", "ep_overlap", "cuda_graphs")}
         if 1 in values["zero"]:

@@ -1,4 +1,4 @@
-"""Planning a stored job again, with its own layout first while that is as good as any."""
+"""Replans a stored job, and keeps its layout while that is as good as any other."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from configurator.layouts.rules import data_parallel
 from configurator.planning.attempts import attempt, days_if_late
 from configurator.planning.check import judge
 from configurator.planning.differences import departures, with_padding_of
-from configurator.planning.fixes import lateness
+from configurator.planning.no_plan import lateness
 from configurator.planning.planner import answer
 from configurator.planning.ranking import Candidate, Plan
 from configurator.planning.request import Request

@@ -9,7 +9,7 @@ import pytest
 from configurator.cost.host_memory import host_bytes
 from configurator.cost.job import job_of
 from configurator.cost.layer_bytes import PINNED_ROUNDING, offloaded_bytes
-from configurator.cost.memory import memory, memory_floor_bytes
+from configurator.cost.memory import memory, memory_lower_bound_bytes
 from configurator.cost.shard import Shard
 from configurator.cost.stages import stages_in
 from configurator.layouts.columns import Layouts
@@ -271,4 +271,6 @@ def test_any_mix_of_features_lies_between_its_floor_and_its_headroom(preset, tra
         shard = Shard(job, Layouts.of([layout]))
         found = memory(shard, stages_in(job.stack, layout))
         assert min(item.min() for item in found.items.values()) >= 0, layout
-        assert memory_floor_bytes(shard) <= found.total.max() < found.with_headroom.max(), layout
+        assert memory_lower_bound_bytes(shard) <= found.total.max() < found.with_headroom.max(), (
+            layout
+        )

@@ -177,7 +177,7 @@ def test_a_budget_gives_the_largest_size_with_its_own_tokens(configure, line):
     line += " gpus=16 top=1 format=json"
     document = configure(f"{line} days=2").json
     size = float(re.search(r"size=([\d.]*\d)", document["notes"][0])[1])
-    assert "customary" not in document["notes"][0]
+    assert "That assumes" not in document["notes"][0]
     assert configure(f"{line} size={size} out=same").json["training"] == document["training"]
     larger = configure(f"{line} size={size * 1.15}").json
     assert document["candidates"][0]["days"] <= 2 < larger["candidates"][0]["days"]

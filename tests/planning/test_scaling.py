@@ -50,7 +50,7 @@ def test_every_recipe_of_a_deadline_names_the_command_that_makes_it_again(config
 @pytest.mark.parametrize(
     ("job", "named"),
     [
-        ("model=llama3_70b days=0.01", "even at their peak"),
+        ("model=llama3_70b days=0.01", "even at peak FLOP/s"),
         ("model=gpt3_126m gbs=8 days=0.5", "raise gbs"),
         ("model=gpt3_126m tp=5 days=1", "tp=5 must divide"),
     ],

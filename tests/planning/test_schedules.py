@@ -199,8 +199,8 @@ def test_trials_of_another_mode_or_optimizer_have_another_history():
     [
         ("megatron-core", {}, {"mode": "sft"}, "with_steps", "training.mode"),
         ("megatron-lm", {}, {"mode": "sft"}, "no", "use init="),
-        ("bridge", LORA, {**LORA, "lora_rank": 16}, "no", "only its adapters"),
-        ("bridge", {"mode": "sft"}, LORA, "no", "only its adapters"),
+        ("bridge", LORA, {**LORA, "lora_rank": 16}, "no", "only the adapters"),
+        ("bridge", {"mode": "sft"}, LORA, "no", "only the adapters"),
         ("megatron-core", {}, {"optimizer": {"name": "muon"}}, "with_steps", "load_optimizer"),
         ("megatron-lm", {}, {"optimizer": {"name": "muon"}}, "no", "another optimizer"),
         ("megatron-core", WSD, {**WSD, "tokens": 2 * 10**11}, "with_steps", "up to step 21,458"),

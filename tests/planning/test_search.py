@@ -99,9 +99,10 @@ def assert_floors_hold(search, fitting):
         order = np.argsort(partial.choice)
         place = order[np.searchsorted(partial.choice[order], whole.choice) % len(order)]
         assert (partial.choice[place] == whole.choice).all(), "a layout that fits was dropped"
-        assert (partial.floor[place] <= whole.seconds * (1 + 1e-9)).all()
-        if "roomy_floor" in partial.columns:
-            assert (whole.tight | (partial.roomy_floor[place] <= whole.seconds * (1 + 1e-9))).all()
+        assert (partial.lower_bound[place] <= whole.seconds * (1 + 1e-9)).all()
+        if "headroom_lower_bound" in partial.columns:
+            with_headroom = partial.headroom_lower_bound[place]
+            assert (whole.tight | (with_headroom <= whole.seconds * (1 + 1e-9))).all()
         rows = stage.refine(rows).partial
 
 

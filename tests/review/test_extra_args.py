@@ -187,7 +187,7 @@ def test_the_python_api_gives_the_flags_reason():
         ("--moe-use-grouped-tensor", "needs --moe-grouped", "tensor --moe-grouped-gemm'"),
         ("--rampup-batch-size 64 64 1000000", "in steps or in samples", "extra_args=null"),
         ("--lr fast --manual-gc", "takes a number", "extra_args=--manual-gc"),
-        (f"{TP} 5", "extra_args leave only tp=5", "extra_args=null"),
+        (f"{TP} 5", "extra_args allow only tp=5", "extra_args=null"),
         ("--optimizer muon", "training.optimizer.name=muon", "extra_args=null"),
         ("--deepspeed", "no cost model", "extra_args=null"),
         ("--seq-length 131072 --max-position-embeddings 131072", "memory", "seq=131072"),
@@ -375,5 +375,5 @@ def test_a_history_goes_on_that_has_a_scripts_features_in_its_extra_args(configu
     code, _, err = configure(
         f"tune recipe={script} out=job trials=2", "command=sh act.sh {tp} {pp} {mbs}"
     )
-    assert code == 0 and "Going on from trial 1" in err
+    assert code == 0 and "Resuming from trial 1" in err
     assert "--cross-entropy-loss-fusion" in read_recipe(Path("job")).launch.extra_args

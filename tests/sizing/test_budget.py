@@ -41,7 +41,7 @@ def test_a_budget_beyond_the_family_gives_its_largest_size(configure):
     line = "model=gpt3 gpus=4096 days=3000 tflops=400 tokens=3 top=1 format=json"
     document = configure(line).json
     assert document["model"]["parameters"] > 1e12
-    assert any("go no higher" in note for note in document["notes"])
+    assert any("largest size of this family" in note for note in document["notes"])
 
 
 @pytest.mark.parametrize("rate", ["", "tflops=100"])
