@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 from typing import NamedTuple
 
@@ -12,6 +13,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A suite that is started in the background ignores Ctrl-C, and so would all that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# gloo's polling thread spins on a lock whenever it preempts the thread that holds it, which on two
+# cores cost a quarter of the ranks' time. Under this policy, which is inherited, it waits its turn.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(items):
+    """Give the tests that share a module's fixture to one worker, so that it is computed once."""
+    for item in items:
+        scopes = {x[-1].scope for x in item._fixtureinfo.name2fixturedefs.values()}
+        if "module" in scopes and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
 
 
 class Result(NamedTuple):

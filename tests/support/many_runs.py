@@ -1,13 +1,13 @@
 """Many training runs in one start of the ranks, since start-up takes longer than a tiny run."""
 
 import json
-import sys
 from pathlib import Path
 
 from configurator.files.recipe_file import recipe_text
 from configurator.train import supervisor
 from tests.support.megatron_wheels import python_path
 from tests.support.processes import metrics
+from tests.support.warm_python import warm_python
 
 RANK_SCRIPT = str(Path(__file__).with_name("many_runs_rank.py"))
 
@@ -35,7 +35,7 @@ class Runs:
         for ranks, commands in sorted(self.waiting.items()):
             file = self.folder / "commands.json"
             file.write_text(json.dumps(commands))
-            command = [sys.executable, RANK_SCRIPT, str(file), *self.setups]
+            command = [warm_python(), RANK_SCRIPT, str(file), *self.setups]
             if self.release:
                 command = ["env", f"PYTHONPATH={python_path(self.release)}", *command]
             assert supervisor.run_ranks(command, ranks) == 0
