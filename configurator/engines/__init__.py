@@ -19,7 +19,7 @@ _ON_CHOSEN_RELEASE = ("megatron-core", "megatron-lm")  # Bridge brings its own
 
 
 def engine_for(recipe: Recipe) -> Engine:
-    """Each is a module of its name, imported only when it is used, for a quick start."""
+    """Return the recipe's engine. Its module is imported only now, to keep start-up quick."""
     module = importlib.import_module(f"{__name__}.{recipe.launch.engine.replace('-', '_')}")
     engine: Engine = module.ENGINE
     return engine
@@ -34,7 +34,7 @@ def rules_for(recipe: Recipe) -> tuple[Rule, ...]:
 
 
 def without_foreign_speed_ups(recipe: Recipe) -> Recipe:
-    """Turn off the features that change only a job's speed, where its engine has none of them."""
+    """Turn off the speed-only features that the recipe's engine does not have."""
     plain, layouts = Layout(), Layouts.of([recipe.layout])
     rules = [rule for rule in rules_for(recipe) if rule.axes in _SPEED_UPS]
     lacking = [rule.axes[0] for rule in rules if not rule.check(recipe, layouts)[0]]
@@ -96,5 +96,5 @@ def release_refusals(recipe: Recipe, release: str) -> list[str]:
 
 
 def axes_for(recipe: Recipe) -> tuple[str, ...]:
-    """The axes that mean something under the recipe's engine."""
+    """Return the layout axes that the recipe's engine has."""
     return tuple(x for x in AXES if recipe.launch.runs_megatron or x not in FEATURE_AXES)

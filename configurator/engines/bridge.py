@@ -134,7 +134,7 @@ def refusals(recipe: Recipe) -> list[str]:
 
 
 def _left_to_core(recipe: Recipe) -> Recipe:
-    """Return the recipe without what the model's base adds to megatron-core's settings."""
+    """Return the recipe without the model fields that its Bridge provider handles itself."""
     model = model_at_length(recipe)
     plain = {name: getattr(Model, name) for name in base_of(model).adds}
     return replace(recipe, model=replace(model, **plain))
@@ -160,7 +160,7 @@ def _obstacles(recipe: Recipe) -> list[str]:
 
 
 def _clashes(recipe: Recipe) -> list[str]:
-    """What the user set over the settings that the estimate depends on."""
+    """Return warnings for `extra_args` and `env` that override what the estimate assumes."""
     planned = {key.lstrip("+") for key in planned_settings(recipe)}
     kernels, keys = attention_environment(recipe), own_overrides(recipe)
     clashing = {

@@ -22,7 +22,7 @@ _DROPPED = ("blend", "path_to_cache", "random_seed", "split", "create_attention_
 
 
 def _alignment(recipe: Recipe) -> int:
-    """Context parallelism gives each rank two chunks of every conversation."""
+    """Return the multiple that conversations are padded to: each cp rank takes two chunks."""
     return 2 * recipe.layout.cp if recipe.layout.cp > 1 else 1
 
 
@@ -31,7 +31,7 @@ def _prepared(name: str) -> Under:
 
 
 def dataset_settings(recipe: Recipe) -> Settings:
-    """Return the keys that go after all others; none for a job on text."""
+    """Return Bridge's keys for packed conversations, which override all others."""
     training = recipe.training
     if not training.is_on_chats:
         return {}

@@ -1,4 +1,4 @@
-"""What is particular to Megatron-Bridge in the features that make a job fast, or make it fit."""
+"""Megatron-Bridge's own settings and warnings for the speed and memory features."""
 
 from configurator.engines.bridge_overrides import Settings
 from configurator.recipes.kernels import ALLOCATOR_VARIABLES, allocator_settings, kernels_of
@@ -8,7 +8,7 @@ _ASYNC_SAVE = "checkpoint.async_save"
 
 
 def allocator_environment(recipe: Recipe) -> dict[str, str]:
-    """Return what keeps the base recipe's expandable segments off, for a recipe without them."""
+    """Return the variable that turns Bridge's default expandable segments off, if needed."""
     if kernels_of(recipe).expandable_segments:
         return {}
     return {ALLOCATOR_VARIABLES[0]: allocator_settings(recipe) or "expandable_segments:False"}
@@ -32,7 +32,7 @@ def feature_settings(recipe: Recipe) -> Settings:
 
 
 def feature_warnings(recipe: Recipe) -> list[str]:
-    """Return what Bridge starts without complaint, but may get wrong later."""
+    """Return warnings on features that Bridge accepts at start-up, but may get wrong later."""
     layout = recipe.layout
     is_async = own_overrides(recipe).get(_ASYNC_SAVE, "").lower() == "true"
     may_hang = is_async and kernels_of(recipe).expandable_segments

@@ -1,4 +1,4 @@
-"""What adapting a trained model adds to a Megatron-Bridge job."""
+"""Megatron-Bridge's settings and warnings for SFT and LoRA."""
 
 from configurator.engines.bridge_features import own_overrides
 from configurator.engines.bridge_overrides import Settings

@@ -17,7 +17,7 @@ _BEFORE_QUOTE = re.compile(r"(\\*)('|\Z)")
 
 
 @dataclass(frozen=True)
-class Imported:
+class PythonObject:
     """A Python object, which Bridge finds by its dotted name."""
 
     name: str
@@ -29,7 +29,7 @@ def path_from_launch(path: str) -> Word:
 
 
 def _quoted(text: str) -> str:
-    """Within Hydra's quotes, a backslash is special only in a run that ends at a quote."""
+    """Quote text for Hydra, where a backslash is special only in a run that ends at a quote."""
     escaped = _BEFORE_QUOTE.sub(lambda match: match[1] * 2 + (match[2] and "\\'"), text)
     return f"'{escaped}'"
 
@@ -42,7 +42,7 @@ def _written(value: Any) -> str:
         # survive Hydra's grammar unquoted.
         below = value.name and f"/{escape_interpolations(value.name)}"
         return _quoted(f"${{oc.env:{value.variable}}}{below}")
-    if isinstance(value, Imported):
+    if isinstance(value, PythonObject):
         return f"{{_target_:{value.name},_call_:false}}"
     if isinstance(value, str):
         return value if _PLAIN_WORD.fullmatch(value) else _quoted(escape_interpolations(value))

@@ -19,6 +19,8 @@ Conditions = Mapping[str, object]  # what holds, by its description
 
 
 class Base(NamedTuple):
+    """A Bridge model provider, with the settings that it takes and the limits that it has."""
+
     provider: str  # its name in bridge_recipes.py
     adds: tuple[str, ...] = ()  # the fields of a `Model` that it has beyond megatron-core's table
     settings: Callable[[Recipe], Settings] = lambda _: {}  # they win over the table's
@@ -121,7 +123,7 @@ def _latent_settings(recipe: Recipe) -> Settings:
 
 
 def _index_sharing(model: Model) -> tuple[int, int] | None:
-    """Return n and k such that the first n layers have an indexer, and from then on every k-th."""
+    """Return (n, k) if the first n layers and then every k-th have an indexer, or else None."""
     has_indexer = [kind.has_indexer for kind in layer_kinds(model)]
     if all(has_indexer):
         return 1, 1
@@ -194,7 +196,7 @@ GEMMA3 = Base(
 
 
 def base_of(model: Model) -> Base:
-    """Return the first base that the model calls for. Its `needs` refuse what it cannot combine."""
+    """Return the provider that the model needs. `base_obstacles` says if that is not enough."""
     has_both_norms = model.norm_placement == "both"
     choices = (
         (has_both_norms and (model.attention_softcap or model.logit_softcap), GEMMA2),
@@ -230,12 +232,12 @@ def _rule(base: Base, name: str, axis: str, most: int, reason: str) -> Rule:
         name,
         (axis,),
         lambda r, x: (getattr(x, axis) <= most) | (base_of(r.model) is not base),
-        f"{axis}={{{axis}}} must be {'at most ' * (most > 1)}{most}: {reason}",
+        f"{axis}={{{axis}}} must be {f'at most {most}' if most > 1 else most}: {reason}",
     )
 
 
 BASE_RULES = (
-    _rule(GEMMA2, "soft_cap_context", "cp", 1, "Bridge's soft-capped attention splits no sequence"),
+    _rule(GEMMA2, "soft_cap_context", "cp", 1, "Bridge's soft-capped attention cannot use cp"),
     Rule(
         "soft_cap_kv_heads",
         ("tp",),
@@ -273,7 +275,9 @@ BASE_RULES = (
         2,
         "FSDP cannot initialise Bridge's QK norm over the whole projection from the meta device",
     ),
-    _rule(HYBRID, "hybrid_provider_vpp", "vpp", 1, "Megatron-Bridge 0.7 interleaves no hybrid"),
+    _rule(
+        HYBRID, "hybrid_provider_vpp", "vpp", 1, "Megatron-Bridge 0.7 cannot interleave a hybrid"
+    ),
     Rule(
         "shared_indexer_pipeline",
         ("pp",),

@@ -11,11 +11,11 @@ from typing import Any
 from configurator.engines.bridge_data import dataset_settings
 from configurator.engines.bridge_features import feature_settings
 from configurator.engines.bridge_finetuning import finetuning_settings
-from configurator.engines.bridge_overrides import NULL, Imported, Settings, path_from_launch
+from configurator.engines.bridge_overrides import NULL, PythonObject, Settings, path_from_launch
 from configurator.engines.bridge_providers import base_of
 from configurator.engines.command import Under
 from configurator.engines.initial_weights import WEIGHTS, starts_from_weights
-from configurator.engines.megatron_data import checkpoint_folder
+from configurator.engines.megatron_data import cannot_be_hub_name, checkpoint_folder, corpus_prefix
 from configurator.engines.megatron_schedule import schedule_overrides
 from configurator.errors import shown
 from configurator.files.reading import path_exists
@@ -30,8 +30,8 @@ _BACKEND_ENUM = "megatron.core.transformer.enums.AttnBackend"
 _SPELLINGS: dict[str, dict[str, Any]] = {
     "activation_func": {"gelu_tanh": "fast_gelu", "relu2": "squared_relu"},
     # It reads a word as an enum or a dtype only where one already is.
-    "attention_backend": {x: Imported(f"{_BACKEND_ENUM}.{x}") for x in _BACKENDS},
-    "megatron_fsdp_main_grads_dtype": {"fp32": Imported("torch.float32")},
+    "attention_backend": {x: PythonObject(f"{_BACKEND_ENUM}.{x}") for x in _BACKENDS},
+    "megatron_fsdp_main_grads_dtype": {"fp32": PythonObject("torch.float32")},
 }
 
 
@@ -76,16 +76,18 @@ def _tokenizer_name(recipe: Recipe) -> str:
 
 
 def _is_tokenizer_path(recipe: Recipe) -> bool:
-    """Tell it from a name on the hub by the recipe alone, so that every machine writes one job."""
+    """Return whether the tokenizer is a path, and not a name on the Hugging Face hub.
+
+    It does not look at the disk, so that every machine writes the same job.
+    """
     name, init = _tokenizer_name(recipe), recipe.training.init
     if name and init and PurePosixPath(name) == PurePosixPath(init):
         return True
-    # A name on the hub has at most one slash, and does not start with a dot.
-    return name.endswith((".txt", ".model")) or name.startswith(".") or name.count("/") > 1
+    return cannot_be_hub_name(name)
 
 
 def tokenizer_warnings(recipe: Recipe) -> list[str]:
-    """Return the way out for a folder whose name reads like one on the hub."""
+    """Warn if a local tokenizer folder has a name that Bridge would look up on the hub."""
     name = _tokenizer_name(recipe)
     is_found = recipe.training.is_on_chats or _is_tokenizer_path(recipe) or name.startswith("/")
     if is_found or name.startswith("~") or not path_exists(name):  # `data_warnings` names a ~
@@ -114,10 +116,7 @@ def _tokenizer(recipe: Recipe) -> Settings:
 
 def _data_and_checkpoints(recipe: Recipe) -> Settings:
     training = recipe.training
-    prefixes = [
-        path_from_launch(corpus.path.removesuffix(".bin").removesuffix(".idx"))
-        for corpus in training.data
-    ]
+    prefixes = [path_from_launch(corpus_prefix(corpus.path)) for corpus in training.data]
     weights = [corpus.weight for corpus in training.data] if len(prefixes) > 1 else NULL
     folder = checkpoint_folder(recipe)
     checkpoints = folder if isinstance(folder, Under) else path_from_launch(folder)

@@ -1,4 +1,4 @@
-"""Where engines and launchers meet."""
+"""The interface between engines and launchers: `Engine`, and the `Command` that it makes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -35,6 +35,8 @@ Message = tuple[tuple[Word, ...], ...]  # lines of words
 
 
 class Folder(NamedTuple):
+    """A checkout that a job needs, which the user names by a variable."""
+
     default: str
     if_missing: str  # what to tell someone whose entry point is not there
 
@@ -55,7 +57,10 @@ class ReleaseCase(NamedTuple):
 
 @dataclass(frozen=True)
 class Command:
-    """On SIGTERM its ranks save a checkpoint and exit with 0. Started again, they go on from it."""
+    """What a job runs, independent of the launcher.
+
+    On SIGTERM its ranks save a checkpoint and exit with 0. Started again, they resume from it.
+    """
 
     entry_point: Word
     arguments: Sequence[Word]
@@ -83,7 +88,7 @@ class Command:
 
 
 class Support(NamedTuple):
-    """How a recipe meets an engine. With neither substitutions nor obstacles, it is exact."""
+    """How faithfully an engine runs a recipe: exactly, with substitutions, or not at all."""
 
     substitutions: tuple[str, ...]  # differences that keep the shape of every weight
     obstacles: tuple[str, ...]  # any of these makes it plan only
@@ -103,7 +108,7 @@ class Engine(NamedTuple):
     rules: tuple[Rule, ...]  # the layouts that it can run
     support: Callable[[Recipe], Support]
     command: Callable[[Recipe], Command]  # only for a recipe without obstacles
-    refusals: Callable[[Recipe], Sequence[str]] = lambda _: ()  # what no layout can mend
+    refusals: Callable[[Recipe], Sequence[str]] = lambda _: ()  # what no layout can fix
     search_values: Callable[[Recipe], Pins] = lambda _: {}  # where they differ from Megatron's
     plan_notes: Callable[[Recipe], Sequence[str]] = lambda _: ()  # to know before launching
     suits_release: Callable[[Recipe], bool] = lambda _: True  # the recipe's release of Megatron

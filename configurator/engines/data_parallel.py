@@ -1,4 +1,4 @@
-"""The layouts of the engines that train a transformers model: every GPU runs all of it."""
+"""The layout rules of DeepSpeed and Lightning, which use only data parallelism."""
 
 import numpy as np
 

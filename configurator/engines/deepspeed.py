@@ -52,7 +52,7 @@ def _zero_optimization(recipe: Recipe) -> dict[str, Any]:
 
 
 def sharding_config(recipe: Recipe) -> dict[str, Any]:
-    """The part of the config that Lightning's DeepSpeedStrategy takes as well."""
+    """Return the part of ds_config.json that Lightning's DeepSpeedStrategy also takes."""
     training = recipe.training
     config: dict[str, Any] = {"train_micro_batch_size_per_gpu": recipe.layout.mbs}
     if training.precision == "bf16":
@@ -79,19 +79,19 @@ def _optimizer(recipe: Recipe) -> dict[str, Any]:
 def _scheduler(recipe: Recipe) -> dict[str, Any] | None:
     training, schedule = recipe.training, recipe.training.schedule
     warmup_steps = max(schedule.warmup_steps, _SHORTEST_WARMUP_STEPS)
-    decay_steps, floor = training.steps - schedule.warmup_steps, schedule.min_lr_fraction
+    decay_steps, min_fraction = training.steps - schedule.warmup_steps, schedule.min_lr_fraction
     warmup = {"warmup_num_steps": warmup_steps, "warmup_type": "linear"}  # the default is log
     if schedule.decay == "inverse-square-root":
         return None
     if schedule.decay == "cosine":
-        ratios = {"warmup_min_ratio": 0.0, "cos_min_ratio": floor}
+        ratios = {"warmup_min_ratio": 0.0, "cos_min_ratio": min_fraction}
         total = {"total_num_steps": warmup_steps + decay_steps}
         return {"type": "WarmupCosineLR", "params": warmup | ratios | total}
     rates = {"warmup_min_lr": 0.0, "warmup_max_lr": training.lr}
-    if schedule.decay == "constant" or floor == 1:
+    if schedule.decay == "constant" or min_fraction == 1:
         return {"type": "WarmupLR", "params": warmup | rates}
-    # It has no floor, so it aims at zero from so far off that it passes ours at the last step.
-    total = {"total_num_steps": warmup_steps + round(decay_steps / (1 - floor))}
+    # WarmupDecayLR has no minimum, so its length is stretched to reach ours at the last step.
+    total = {"total_num_steps": warmup_steps + round(decay_steps / (1 - min_fraction))}
     return {"type": "WarmupDecayLR", "params": warmup | rates | total}
 
 

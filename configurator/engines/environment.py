@@ -1,4 +1,4 @@
-"""The environment that Megatron needs, under either engine."""
+"""The environment variables that Megatron needs, under any of its engines."""
 
 from typing import Any
 
@@ -22,7 +22,10 @@ _DISPATCHER_SMS = "20"  # DeepEP's default share of a GPU's multiprocessors
 
 
 def _needs_one_connection(recipe: Recipe, x: Layouts) -> Any:
-    """Before Blackwell, tp and cp overlap only if kernels start in the order of their launch."""
+    """Return where CUDA_DEVICE_MAX_CONNECTIONS must be 1.
+
+    Before Blackwell, tp and cp overlap only if kernels start in the order of their launch.
+    """
     gpu = recipe.cluster.gpu
     needs_more = (x.zero > 1) | (x.ep_overlap > 0)
     return ((x.tp > 1) | (x.cp > 1)) & ~needs_more & (not (gpu.is_blackwell or gpu.is_cpu))
@@ -33,7 +36,7 @@ ENVIRONMENT_RULES = (
         "one_connection",
         ("tp", "cp", "zero", "ep_overlap"),
         lambda r, x: ~_needs_one_connection(r, x) | (r.launch.env.get(CONNECTIONS, "1") == "1"),
-        f"tp={{tp}} with cp={{cp}} needs env.{CONNECTIONS}=1 on this card",
+        f"tp={{tp}} with cp={{cp}} needs env.{CONNECTIONS}=1 on this GPU",
     ),
     Rule(
         "fsdp_connections",

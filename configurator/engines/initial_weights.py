@@ -26,23 +26,23 @@ _ENGINES = ("megatron-core", "megatron-lm", "bridge")
 
 
 def _has_trained_weights(recipe: Recipe) -> bool:
-    """Without `init`, a variable has to name them when the job starts."""
+    """Return whether the job loads weights: from `init`, or from a variable set at launch."""
     return bool(recipe.training.init or recipe.training.is_on_chats)
 
 
 def starts_from_weights(recipe: Recipe) -> bool:
-    """Tell whether the job needs `WEIGHTS`. A branch has its trunk's, unless those are adapters."""
+    """Return whether the job needs `WEIGHTS`. A branch loads its trunk's, except under LoRA."""
     training = recipe.training
     return _has_trained_weights(recipe) and (not training.branch or training.mode == "lora")
 
 
 def init_fixes(recipe: Recipe) -> tuple[str, ...]:
-    """Return the names to give to `fixes_files`."""
+    """Return the modules of fixes that a job needs to load weights, for `fixes_files`."""
     return ("init_fixes",) if _has_trained_weights(recipe) else ()
 
 
 def inexact_sources(recipe: Recipe) -> dict[str, str]:
-    """Say, by who wrote them, why weights would compute something else under this engine."""
+    """Return, by checkpoint writer, why its weights would compute differently in this engine."""
     own, reasons = engine_for(recipe).support(recipe).substitutions, {}
     theirs: dict[str, tuple[str, ...]] = {convert_weights.HUGGING_FACE: ()}
     for engine in _ENGINES if own else ():
@@ -87,7 +87,7 @@ def with_initial_weights(command: Command, recipe: Recipe) -> Command:
 
 
 def weights_here(recipe: Recipe) -> Found | None:
-    """Return what the job would start from, or raise what it would raise.
+    """Return the weights that the job would start from. Raises InputError if it could not.
 
     None if there is nothing yet: `init` is not on this machine, or is a job that has not saved.
     """

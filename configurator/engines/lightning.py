@@ -21,7 +21,7 @@ _PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed", "fp32": "32-true"}
 
 
 def _strategy(recipe: Recipe) -> dict[str, Any]:
-    """ZeRO goes through DeepSpeed, since FSDPStrategy cannot clip by norm."""
+    """Return Lightning's strategy. ZeRO uses DeepSpeed: FSDPStrategy cannot clip by norm."""
     strategies = "lightning.pytorch.strategies"
     if recipe.layout.zero:
         config = {"config": sharding_config(recipe)}
@@ -31,7 +31,7 @@ def _strategy(recipe: Recipe) -> dict[str, Any]:
 
 
 def trainer_config(recipe: Recipe) -> dict[str, Any]:
-    """Only keys that every LightningCLI has."""
+    """Return the contents of trainer.yaml, using only keys that every LightningCLI has."""
     training, cluster, validation = recipe.training, recipe.cluster, recipe.training.validation
     micro_batches = recipe.microbatches  # Lightning counts its intervals in these
     trainer = {

@@ -10,11 +10,23 @@ from configurator.megatron.setting import FlagValues
 from configurator.recipes.schema import Recipe
 
 CORPUS_SCRIPT = "synthetic_corpus.py"
+TOKENIZER_SUFFIXES = (".txt", ".model")  # a WordPiece vocabulary, and a SentencePiece model
 _CORPUS_FOLDER = "synthetic"
 
 
+def corpus_prefix(path: str) -> str:
+    """Return the name by which Megatron knows a .bin/.idx pair, given either file."""
+    return path.removesuffix(".bin").removesuffix(".idx")
+
+
+def cannot_be_hub_name(tokenizer: str) -> bool:
+    """Return whether it has a file's suffix, a leading dot or several slashes."""
+    is_file = tokenizer.endswith(TOKENIZER_SUFFIXES)
+    return is_file or tokenizer.startswith(".") or tokenizer.count("/") > 1
+
+
 def needs_corpus(recipe: Recipe) -> bool:
-    """Only pretrain_gpt.py can make up data by itself."""
+    """Return whether the job must write synthetic data: only pretrain_gpt.py has mock data."""
     return not recipe.training.data and recipe.model.architecture != "decoder"
 
 
@@ -58,7 +70,7 @@ def tokenizer_obstacles(recipe: Recipe) -> list[str]:
 
 
 def names_text(recipe: Recipe) -> bool:
-    """Judged by the names alone, since the data may lie on another machine."""
+    """Return whether any data is raw text, by its name: the files may be on another machine."""
     if recipe.training.is_on_chats:
         return False  # every engine that trains on conversations tokenises them
     return any(data.path.endswith((".txt", ".json", ".jsonl")) for data in recipe.training.data)
@@ -70,7 +82,7 @@ def data_warnings(recipe: Recipe) -> list[str]:
     if steps_to_run(recipe) < training.steps:
         warnings.append(
             f"On synthetic data the job stops after {steps_to_run(recipe)} steps, since Megatron "
-            "could not index the whole run. Set data= to train."
+            "could not index the whole run. Set data= for a real run."
         )
     if names_text(recipe):
         warnings.append(
@@ -107,7 +119,7 @@ def _tokenizer_flags(recipe: Recipe, release: str) -> FlagValues:
     sentinels = max(training.seq // 10, 16) if model.architecture == "encoder_decoder" else None
     special = sentinels and [f"<extra_id_{n}>" for n in range(sentinels)]
     is_first_release = not at_least(release, "0.17")
-    if name and name.endswith((".txt", ".model")):
+    if name and name.endswith(TOKENIZER_SUFFIXES):
         wordpiece = name.endswith(".txt")
         # The newer loaders need the Hugging Face hub for the one, and cannot mask with the other.
         is_legacy = is_first_release and (wordpiece or is_masked)
@@ -132,7 +144,7 @@ def _data_path(recipe: Recipe) -> list[Word] | None:
         return [Under(JOB_FOLDER, f"{_CORPUS_FOLDER}/corpus")]
     words: list[Word] = []
     for source in sources:
-        prefix = source.path.removesuffix(".bin").removesuffix(".idx")
+        prefix = corpus_prefix(source.path)
         if len(sources) > 1:
             words.append(str(source.weight))
         words.append(_as_value(prefix))

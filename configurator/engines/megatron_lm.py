@@ -172,7 +172,7 @@ def _too_old(recipe: Recipe) -> Message:
 
 
 def _release_cases(recipe: Recipe) -> tuple[tuple[ReleaseCase, ...], list[Word]]:
-    """Return what differs among the releases from the recipe's on, and the words that do not."""
+    """Return the arguments that differ by release, from the recipe's on, and the shared ones."""
     config, releases = _config(recipe), releases_from(recipe.launch.megatron)
     flags = {
         x: {**_planned_flags(recipe, config, x), **_run_flags(recipe, config, x)} for x in releases

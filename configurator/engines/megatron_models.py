@@ -1,4 +1,4 @@
-"""What the engines on Megatron share about a model: its release, and what it needs installed."""
+"""Shared by the Megatron engines: which release a model needs, and which packages."""
 
 from dataclasses import replace
 
@@ -119,7 +119,7 @@ def model_notes(recipe: Recipe) -> list[str]:
         return notes
     notes += _feature_notes(recipe)
     if packages := [*gpu_packages(recipe).values(), *_libraries(recipe)]:
-        notes.append(f"Beside Transformer Engine, the job needs {', '.join(packages)}.")
+        notes.append(f"Besides Transformer Engine, the job needs {', '.join(packages)}.")
     if later := release_with_more_layouts(recipe):
         notes.append(f"With megatron={later}, this model has more layouts to choose from.")
     return notes

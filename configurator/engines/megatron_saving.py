@@ -1,4 +1,4 @@
-"""The host memory that the Megatron engines take to save and offload, and loading a schedule."""
+"""The host memory that the Megatron engines need to save checkpoints and to offload."""
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def save_host_gib(recipe: Recipe, x: Layouts) -> Column:
 
 
 def save_host_gib_of(recipe: Recipe) -> float | None:
-    """Return the same for a recipe's own layout; None if its engine is not one of Megatron's."""
+    """Return `save_host_gib` for a recipe's own layout, or None outside Megatron's engines."""
     if not recipe.launch.runs_megatron:
         return None
     return float(save_host_gib(recipe, Layouts.of([recipe.layout]))[0])

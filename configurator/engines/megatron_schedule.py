@@ -1,4 +1,4 @@
-"""What a growing batch and a branch need of Megatron-LM and Bridge, beside their settings."""
+"""The flags, keys and fixes that Megatron-LM and Bridge need for a growing batch or a branch."""
 
 from configurator.engines.bridge_overrides import NULL, Settings, path_from_launch
 from configurator.megatron.releases import at_least

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from configurator.engines.command import JOB_FOLDER, TRAINER_METRICS, Command, Support, Under, Word
-from configurator.engines.megatron_data import names_text, tokenizer_obstacles
+from configurator.engines.megatron_data import TOKENIZER_SUFFIXES, names_text, tokenizer_obstacles
 from configurator.fields import leaves, nested
 from configurator.files.tables import json_text
 from configurator.huggingface.writing import config_text, model_support, unwritten_features
@@ -25,7 +25,7 @@ _MEGATRON_ONLY = (
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:
-    """All that a script needs of the recipe, readable without a YAML parser."""
+    """Return the contents of training.json: all that a script needs of the recipe."""
     model_keys = ("architecture", "vocab", "sentence_head", "token_types")
     layout_keys = ("dp", "mbs", "zero", "offload", "recompute")
     training = leaves(asdict(recipe.training))
@@ -40,7 +40,7 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def _example(name: str) -> str:
-    """In a job's folder the modules lie side by side, outside any package."""
+    """Return an example's source, with imports that work outside this package."""
     source = (_EXAMPLES / name).read_text(encoding="utf-8")
     return source.replace("from configurator.examples.", "from ")
 
@@ -102,7 +102,7 @@ def _data_obstacles(recipe: Recipe) -> list[str]:
     training, obstacles = recipe.training, tokenizer_obstacles(recipe)
     if names_text(recipe) and not training.tokenizer and not obstacles:
         obstacles.append("text data needs its tokenizer; set tokenizer=")
-    if training.data and (training.tokenizer or "").endswith((".txt", ".model")):
+    if training.data and (training.tokenizer or "").endswith(TOKENIZER_SUFFIXES):
         obstacles.append(
             "the example needs a Hugging Face name or folder as tokenizer=, not a file"
         )

@@ -18,7 +18,7 @@ def shipped_modules(*modules: str) -> dict[str, str]:
 
 
 def fixes_files(*features: str) -> dict[str, str]:
-    """Return the file that Python runs at its start, once `FIXES_FOLDER` is on its path.
+    """Return a job's `FIXES_FOLDER`: a sitecustomize.py, and the modules that it imports.
 
     `features` are modules of `train/` with further fixes: see `train/feature_fixes.py`.
     """

@@ -17,7 +17,7 @@ _FOR_EVERY_LAUNCHER = (*stored_fields(Launch()), "entrypoint")
 
 
 def _launcher_for(recipe: Recipe) -> Launcher:
-    """Each is a module of its name, imported only when it is used, for a quick start."""
+    """Return the recipe's launcher. Its module is imported only now, to keep start-up quick."""
     launcher: Launcher = importlib.import_module(f"{__name__}.{recipe.launch.launcher}").LAUNCHER
     return launcher
 
@@ -32,7 +32,7 @@ def _free_text(launch: Launch) -> dict[str, Sequence[str]]:
 
 
 def refusals_of(recipe: Recipe) -> list[str]:
-    """What the recipe's engine or launcher lacks or cannot express, whatever the layout."""
+    """Return why the recipe's engine or launcher cannot run it under any layout."""
     if secrets := secret_refusals(_free_text(recipe.launch)):
         return secrets  # alone, since the others quote values
     refusals = [*engine_for(recipe).refusals(recipe), *_launcher_for(recipe).refusals(recipe)]

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from configurator.engines import engine_for
+from configurator.engines.megatron_data import cannot_be_hub_name
 from configurator.errors import shown
 from configurator.files.reading import path_exists
 from configurator.recipes.schema import Recipe
@@ -31,13 +32,13 @@ def mount_under(path: str, mounts: Sequence[Mount]) -> Mount | None:
 
 
 def is_path(tokenizer: str) -> bool:
-    """Whether it names a file or a folder, rather than a tokenizer on the Hugging Face hub."""
-    is_beyond_a_name = tokenizer.count("/") > 1 or tokenizer.endswith((".txt", ".model"))
-    return tokenizer.startswith(("/", ".", "~")) or is_beyond_a_name or path_exists(tokenizer)
+    """Return whether a tokenizer is a file or a folder, and not a name on the Hugging Face hub."""
+    is_absolute = tokenizer.startswith(("/", "~"))
+    return is_absolute or cannot_be_hub_name(tokenizer) or path_exists(tokenizer)
 
 
 def written_folders(recipe: Recipe) -> dict[str, str]:
-    """The folders that the recipe names for the job to write to, by their keys."""
+    """Return the folders that the job writes to, by the keys that name them."""
     training = recipe.training
     folders = {"checkpoints": training.checkpoints.folder, "data_cache": training.data_cache}
     return {key: folder for key, folder in folders.items() if folder}
@@ -64,7 +65,7 @@ def index_warnings(recipe: Recipe, mounts: Sequence[Mount]) -> list[str]:
 
 
 def passed_paths(recipe: Recipe) -> list[tuple[str, str]]:
-    """The absolute paths in extra_args and env, each with its key."""
+    """Return the absolute paths in `extra_args` and `env`, each with its key."""
     launch = recipe.launch
     texts = [("extra_args", word.rpartition("=")[2]) for word in launch.extra_args]
     texts += [(f"env.{name}", value) for name, value in launch.env.items()]
@@ -74,7 +75,7 @@ def passed_paths(recipe: Recipe) -> list[tuple[str, str]]:
 def unmounted_warnings(
     lead: str, paths: Sequence[tuple[str, str]], mounts: Sequence[Mount] = ()
 ) -> list[str]:
-    """One sentence that starts with `lead` and lists the paths that lie on none of `mounts`."""
+    """Return a warning that starts with `lead` and lists the paths on none of `mounts`."""
     unseen = [f"{key}={shown(path)}" for key, path in paths if not mount_under(path, mounts)]
     if not unseen:
         return []
@@ -89,7 +90,7 @@ def image_warnings(
     for_launcher: Sequence[str] = (),
     is_installed_at_start: bool = False,
 ) -> list[str]:
-    """One line on what the image must hold.
+    """Return a warning that lists what the container image must hold.
 
     `is_outside` tells whether a checkout or a script at a path comes from elsewhere. With
     `is_installed_at_start`, the launcher brings this package and what pip can add to torch.

@@ -35,15 +35,15 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def _resources(cluster: Cluster) -> dict[str, Any]:
-    """A pod that requests no processor is the first to be starved and evicted."""
+    """Return a pod's resources. It requests CPUs, or it would be the first to be evicted."""
     count, gpu = str(cluster.ranks_per_node), cluster.gpu
     is_amd = gpu.link == "xgmi" or re.match(r"amd|mi\d", gpu.name, re.IGNORECASE)
-    cards = {"limits": {"amd.com/gpu" if is_amd else "nvidia.com/gpu": count}}
-    return {"requests": {"cpu": count}, **({} if gpu.is_cpu else cards)}
+    gpus = {"limits": {"amd.com/gpu" if is_amd else "nvidia.com/gpu": count}}
+    return {"requests": {"cpu": count}, **({} if gpu.is_cpu else gpus)}
 
 
 def _pod_patch(recipe: Recipe) -> dict[str, Any]:
-    """A container's own /dev/shm has 64 MiB, too little for NCCL and for data loaders."""
+    """Return the patch that adds the volumes, and a /dev/shm large enough for NCCL."""
     mounts = site.mounts_of(recipe)
     claims = dict.fromkeys(mount.source for mount in mounts)  # one volume each, or the pod hangs
     names = {claim: f"claim-{number}" for number, claim in enumerate(claims)}
@@ -102,7 +102,7 @@ def _files(recipe: Recipe, comments: Sequence[str]) -> dict[str, Content]:
 
 
 def _hint(recipe: Recipe, folder_text: str) -> str:
-    """Not apply, which answers "unchanged" and starts nothing where a finished job has the name."""
+    """Return the command that starts the job: `create`, as `apply` skips a finished namesake."""
     return f"Next: kubectl create -f {quoted(f'{folder_text}/{MANIFEST_NAME}')}"
 
 

@@ -1,4 +1,4 @@
-"""What each pod of a TrainJob runs. It has only the manifest, so its arguments carry the files."""
+"""The script that each pod of a TrainJob runs, and the job's files, passed as its arguments."""
 
 import re
 from dataclasses import replace
@@ -61,7 +61,7 @@ wait "$job"
 
 
 def literal(text: str) -> str:
-    """The kubelet turns $$ into $ and $(NAME) into a value, and may garble $ before non-ASCII."""
+    """Escape text for the kubelet, which expands $$ and $(NAME), and garbles $ before UTF-8."""
     return re.sub(r"\$(?=[$(]|[^\0-\x7f])", "$$", text)
 
 

@@ -28,19 +28,19 @@ _RESERVED_VARIABLES = (
 
 
 def mounts_of(recipe: Recipe) -> list[Mount]:
-    """Those that are well formed; `refusals` names the others."""
+    """Return the well-formed mounts. `refusals` reports the others."""
     matches = filter(None, map(_MOUNT.fullmatch, recipe.launch.mounts))
     return [Mount(match[1], normal_path(match[2]), bool(match[3])) for match in matches]
 
 
 def _lasting_folder(recipe: Recipe) -> str | None:
-    """Without a volume of ours, `checkpoints` may name one that the runtime mounts."""
+    """Return a folder that outlives the pod: the first writable mount, or else `checkpoints`."""
     writable = (str(mount.path) for mount in mounts_of(recipe) if not mount.read_only)
     return next(writable, recipe.training.checkpoints.folder)
 
 
 def pod_folder(recipe: Recipe) -> str:
-    """The job's folder, as the pods see it."""
+    """Return the job's folder as the pods see it."""
     return posixpath.join(_lasting_folder(recipe) or "/tmp", job_name(recipe))
 
 

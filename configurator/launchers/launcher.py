@@ -19,7 +19,7 @@ class Launcher(NamedTuple):
 
 
 def job_name(recipe: Recipe) -> str:
-    """The one that was set, or one that every target takes: a DNS label of up to 40 characters."""
+    """Return `job_name`, or by default a DNS label of up to 40 characters."""
     cluster = recipe.cluster
     words = re.findall(
         "[a-z0-9]+", f"{recipe.model.name[:20]} {cluster.gpus}x{cluster.gpu.name}".lower()
@@ -30,7 +30,7 @@ def job_name(recipe: Recipe) -> str:
 
 
 def missing_settings(recipe: Recipe, needed: Mapping[str, str]) -> list[str]:
-    """One refusal for all of them. `needed` says what each key takes."""
+    """Return one refusal that names every unset key. `needed` says what each key takes."""
     missing = [f"{key}=<{what}>" for key, what in needed.items() if not getattr(recipe.launch, key)]
     return [f"launcher={recipe.launch.launcher} needs {', '.join(missing)}"] if missing else []
 
@@ -42,7 +42,7 @@ def checkout_hint(recipe: Recipe) -> str:
 
 
 def s3_warnings(recipe: Recipe) -> list[str]:
-    """For a launcher that fetches nothing, and may be given a recipe planned for SageMaker."""
+    """Warn of each s3:// path, which only the SageMaker launcher copies."""
     training = recipe.training
     paths: dict[str, Sequence[str | None]] = {
         "data": [source.path for source in training.data],

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from configurator.engines.command import Command, Under
 from configurator.engines.convert_weights import INIT_VARIABLE
 from configurator.engines.initial_weights import starts_from_weights
+from configurator.engines.megatron_data import corpus_prefix
 from configurator.errors import shown
 from configurator.launchers import containers
 from configurator.launchers.shell import quoted
@@ -84,7 +85,10 @@ def _mounts(launch: Launch) -> list[containers.Mount]:
 
 
 def container_lines(recipe: Recipe, command: Command | None) -> list[str]:
-    """Lines of job.sbatch that add to its `step`. Without `command`, the user has their own."""
+    """Return the lines of job.sbatch that run it in a container, with its mounts.
+
+    `command` is None if launch.sh runs a command of the user's.
+    """
     launch = recipe.launch
     if not launch.image:
         return []
@@ -121,9 +125,9 @@ def container_lines(recipe: Recipe, command: Command | None) -> list[str]:
 
 
 def _named_paths(recipe: Recipe, command: Command | None) -> Iterator[tuple[str, str]]:
-    """Each with the function of job.sbatch that mounts it."""
+    """Yield each path that the recipe names, with the bash function that mounts it."""
     training = recipe.training
-    read = [source.path.removesuffix(".bin").removesuffix(".idx") for source in training.data]
+    read = [corpus_prefix(source.path) for source in training.data]
     read += filter(None, (training.tokenizer, training.init))
     read += [trunk_folder(training.branch)] if training.branch else []
     script = recipe.launch.entrypoint
@@ -136,7 +140,7 @@ def _named_paths(recipe: Recipe, command: Command | None) -> Iterator[tuple[str,
 
 
 def _checkout_lines(command: Command) -> Iterator[str]:
-    """Find the checkout as launch.sh will. One that is not the host's must not be hidden."""
+    """Yield the lines that find the checkout, so that no mount hides one in the image."""
     for variable, folder in command.folders.items():
         name = variable.lower()
         if variable in command.env:

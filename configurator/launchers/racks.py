@@ -5,7 +5,7 @@ from configurator.recipes.schema import Recipe
 
 
 def _local_groups(recipe: Recipe) -> dict[str, int]:
-    """The ranks that each group spans, if the cost model keeps it in a rack. The busiest first."""
+    """Return the rank span of each group that was costed within a rack, busiest first."""
     cluster, layout = recipe.cluster, recipe.layout
     spans = {
         "tp": layout.tp,
@@ -24,7 +24,7 @@ def _local_groups(recipe: Recipe) -> dict[str, int]:
 
 
 def split_groups(recipe: Recipe, segment_nodes: int) -> list[str]:
-    """The axes that were costed inside a rack, and that segments of this size would cut."""
+    """Return the axes that were costed within a rack, but that such segments would cut."""
     gpus = segment_nodes * recipe.cluster.gpus_per_node
     if gpus >= recipe.cluster.gpus:
         return []
@@ -32,7 +32,7 @@ def split_groups(recipe: Recipe, segment_nodes: int) -> list[str]:
 
 
 def segment_nodes(recipe: Recipe) -> int | None:
-    """The size of the runs of nodes that each share a rack, or None where racks do not matter.
+    """Return how many consecutive nodes should share a rack, or None if racks do not matter.
 
     Slurm takes only a divisor of the job's nodes. Of those that cut no group, or only the least
     busy ones, this is the largest: the cost model also counts on full racks for wider groups.
@@ -61,7 +61,7 @@ def split_warnings(recipe: Recipe, nodes: int) -> list[str]:
 
 
 def placement_warnings(recipe: Recipe, advice: str) -> list[str]:
-    """For a launcher that cannot ask for racks. `advice` may hold {nodes}."""
+    """Return warnings for a launcher that cannot ask for racks. `advice` may hold {nodes}."""
     nodes = segment_nodes(recipe)
     if nodes is None:
         return []

@@ -1,4 +1,4 @@
-"""The lines of launch.sh that find the release of Megatron, and go by it."""
+"""The lines of launch.sh that detect Megatron's release, and choose the flags for it."""
 
 from configurator.engines.command import Command, Message, ReleaseCase, Under, Word
 from configurator.launchers.shell import one_flag_a_line, quoted

@@ -1,4 +1,4 @@
-"""Words for bash that arrive exactly as they were given."""
+"""Quoting for bash, so that words arrive exactly as they were given."""
 
 import re
 import shlex
@@ -26,13 +26,13 @@ def quoted(word: Word) -> str:
 
 
 def _array_element(word: Word) -> str:
-    """shellcheck takes a bare comma in an array for a mistaken separator."""
+    """Quote a word for an array, including bare commas, which shellcheck takes for mistakes."""
     text = quoted(word)
     return f"'{text}'" if text == word and "," in text else text
 
 
 def one_flag_a_line(words: Sequence[Word]) -> list[str]:
-    """A dotted override, as Hydra takes it, counts as a flag."""
+    """Return quoted words, with a new line at each flag or dotted Hydra override."""
     lines: list[str] = []
     for word in words:
         if not lines or (isinstance(word, str) and re.match(r"--|[a-z_.0-9]+\.[a-z_0-9]+=", word)):

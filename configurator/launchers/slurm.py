@@ -79,7 +79,7 @@ def _files(recipe: Recipe, comments: Sequence[str]) -> dict[str, Content]:
 def sbatch_text(
     recipe: Recipe, comments: Sequence[str], *, task_per_gpu: bool, command: Command | None = None
 ) -> str:
-    """`command` is the engine's, or None if launch.sh runs one of the user's."""
+    """Return job.sbatch. `command` is the engine's, or None if launch.sh runs the user's."""
     usage = f"Submit it with sbatch. Arguments after its name are passed on to {SCRIPT_NAME}."
     lines = [
         "#!/usr/bin/env bash",
@@ -134,7 +134,7 @@ def _directives(recipe: Recipe, task_per_gpu: bool) -> list[str]:
 
 
 def _warning_seconds(recipe: Recipe) -> int:
-    """How long before the limit the ranks are told to save. A short job must still train."""
+    """Return how long before the time limit the ranks are told to save."""
     seconds, limit = (
         min(save_seconds(recipe), _MAX_SIGNAL_SECONDS),
         recipe.launch.time_limit_seconds,
@@ -143,13 +143,13 @@ def _warning_seconds(recipe: Recipe) -> int:
 
 
 def _own_segment(recipe: Recipe) -> int | None:
-    """The size that sbatch_args sets."""
+    """Return the --segment that `sbatch_args` sets, if any."""
     sizes = re.findall(r"(?:^|\n)--segment[=\n](\d{1,9})", "\n".join(recipe.launch.sbatch_args))
     return int(sizes[-1]) if sizes else None
 
 
 def _segment_option(recipe: Recipe) -> int | None:
-    """A segment of 1 would only free Slurm to scatter the job."""
+    """Return the --segment to ask for, or None. A segment of 1 would only scatter the job."""
     nodes = racks.segment_nodes(recipe)
     return None if nodes == 1 or _own_segment(recipe) is not None else nodes
 
@@ -162,7 +162,7 @@ def _clock(seconds: int) -> str:
 
 
 def _directive_word(text: str) -> str:
-    """sbatch splits its directives itself, and knows quotes and backslashes but no variables."""
+    """Quote a word for a #SBATCH line, which knows quotes and backslashes but no variables."""
     if re.fullmatch(r"[\w@%+=:,./-]+", text):
         return text
     return '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
@@ -198,7 +198,9 @@ def _warnings(recipe: Recipe) -> list[str]:
 
 def _hint(recipe: Recipe, folder_text: str) -> str:
     script = f"{folder_text}/{SBATCH_NAME}"
-    return f"Next: {checkout_hint(recipe)}sbatch {quoted('./' * script.startswith('-') + script)}"
+    if script.startswith("-"):
+        script = f"./{script}"
+    return f"Next: {checkout_hint(recipe)}sbatch {quoted(script)}"
 
 
 LAUNCHER = Launcher(

@@ -1,4 +1,4 @@
-"""The table's rows for what a plain transformer lacks. All are None for a model without it."""
+"""Megatron's settings for layers beyond a plain transformer. Each is None for other models."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +28,7 @@ def _if_set(field: str, source: Any, **more: Any) -> Setting:
 
 
 def _of_latent(field: str, **more: Any) -> Setting:
-    """Return a row of MLATransformerConfig. Its YaRN shares flags with that of other attention."""
+    """Return a setting whose flag is written only for latent attention."""
     flag = Setting(field, None, **more).flag_name
     return Setting(
         field,

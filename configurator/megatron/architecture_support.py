@@ -1,6 +1,6 @@
-"""How today's architectures meet Megatron: what it lacks, what it changes, and from which release.
+"""What Megatron lacks or changes in recent architectures, and which release each needs.
 
-"Stock" is Megatron's own code, which Megatron-LM and Bridge run. Our trainer mends some of it.
+"Stock" is Megatron's own code, which Megatron-LM and Bridge run. Our trainer fixes some of it.
 """
 
 from collections.abc import Mapping
@@ -26,11 +26,12 @@ _GPU_PACKAGES = {
 
 
 def present(conditions: Mapping[str, object]) -> list[str]:
+    """Return the keys whose values are true."""
     return [what for what, is_present in conditions.items() if is_present]
 
 
 def model_at_length(recipe: Recipe) -> Model:
-    """Return the model without the chunks and the query scaling that begin after the sequence."""
+    """Return the model without chunked attention or query scaling that `seq` never reaches."""
     model, seq = recipe.model, recipe.training.seq
     if model.chunked_window and not model.window_at(seq):
         model = replace(model, chunked_window=False)
@@ -40,7 +41,7 @@ def model_at_length(recipe: Recipe) -> Model:
 
 
 def lacking_everywhere(model: Model) -> list[str]:
-    """Return the combinations that have settings, and that no engine builds from them."""
+    """Return the model's features that no Megatron engine can build."""
     kinds, router = layers.layer_kinds(model), model.router
     mixers, is_swiglu = {kind.mixer for kind in kinds}, model.activation == "silu"
     lacking = {
@@ -83,7 +84,7 @@ def stock_obstacles(recipe: Recipe) -> list[str]:
 
 
 def lacking_in_flags(model: Model) -> list[str]:
-    """Return what Megatron-LM's builder lacks beside that."""
+    """Return the further features that Megatron-LM's model builder lacks."""
     kinds = layers.layer_kinds(model)
     lacking = {
         # In a chunk without other layers, it would give them experts.

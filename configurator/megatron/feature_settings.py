@@ -89,7 +89,7 @@ def _has_bf16_moments(recipe: Recipe) -> bool:
 
 
 def fp8_format(recipe: Recipe) -> str | None:
-    """Return the format. With a scale for each block, gradients need no wider range."""
+    """Return Megatron's fp8 format. With a scale per block, gradients need no wider range."""
     if recipe.training.precision != "fp8":
         return None
     return "e4m3" if recipe.kernels.fp8_recipe in ("blockwise", "mxfp8") else "hybrid"
@@ -100,7 +100,7 @@ def has_fp8_weights(recipe: Recipe) -> bool | None:
     if recipe.training.precision != "fp8" or recipe.layout.zero == 0 or uses_muon(recipe):
         return None
     if _offloads_optimizer(recipe):
-        return _scales_late(recipe) or None
+        return _has_delayed_scaling(recipe) or None
     return not _shards_mxfp8(recipe) or gathers_mxfp8(recipe) or None
 
 
@@ -108,7 +108,7 @@ def _shards_mxfp8(recipe: Recipe) -> bool:
     return recipe.kernels.fp8_recipe == "mxfp8" and recipe.layout.zero == 1
 
 
-def _scales_late(recipe: Recipe) -> bool:
+def _has_delayed_scaling(recipe: Recipe) -> bool:
     return recipe.kernels.fp8_recipe == "delayed"
 
 
@@ -158,8 +158,8 @@ LOW_PRECISION = (
     ),
     _of_moment("exp_avg_dtype"),
     _of_moment("exp_avg_sq_dtype"),
-    _when(_scales_late, "fp8_amax_history_len", _AMAX_HISTORY_STEPS, is_costed=False),
-    _when(_scales_late, "fp8_amax_compute_algo", "max", is_costed=False),
+    _when(_has_delayed_scaling, "fp8_amax_history_len", _AMAX_HISTORY_STEPS, is_costed=False),
+    _when(_has_delayed_scaling, "fp8_amax_compute_algo", "max", is_costed=False),
     # MXFP8 weights cannot lie in the buffer that DDP gathers. 0.21 derives this setting.
     _when(
         lambda r: has_fp8_weights(r) and _shards_mxfp8(r),

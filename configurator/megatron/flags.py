@@ -8,7 +8,7 @@ from configurator.megatron.setting import Config, FlagValues, Setting
 from configurator.megatron.settings import LAYOUT, megatron_config
 from configurator.recipes.schema import Recipe
 
-# How the names end of the settings that the search and the estimate take from `extra_args`.
+# The endings of the settings in `extra_args` that the search and the estimate take into account.
 _FOLLOWED_SETTINGS = (
     *("parallel_size", "micro_batch_size", "stages_per_pipeline_rank", "sequence_parallel"),
     *("recompute_granularity", "recompute_method", "recompute_num_layers"),
@@ -29,7 +29,7 @@ def estimate_follows(flag_or_key: str) -> bool:
 
 
 def spelled(settings: Iterable[Setting], config: Config, release: str) -> FlagValues:
-    """Return the flags of these settings that the release has, also those that are left out."""
+    """Return the release's flags for these settings, including those whose value omits them."""
     flags: dict[str, Any] = {}
     for setting in settings:
         value = config[setting.field]

@@ -1,4 +1,4 @@
-"""Which layer stands where, in Megatron's words. Each form is written and read side by side."""
+"""Writes and parses Megatron's layer patterns: frequencies, pipeline layouts and hybrids."""
 
 import ast
 import itertools
@@ -31,7 +31,7 @@ def frequency_text(frequency: Frequency | None) -> str | None:
 
 
 def frequency_in(text: str) -> Frequency | None:
-    """Return what Megatron makes of such a value, or None if it makes nothing of it."""
+    """Parse a frequency flag's value as Megatron does, or return None if Megatron cannot."""
     if len(text) > _MAX_LETTERS or not re.fullmatch(r"[,\d\[\]()+*]+", text):
         return None
     try:
@@ -58,7 +58,10 @@ def _evaluated(node: ast.expr) -> Any:
 
 
 def _marks(frequency: Frequency, depth: int, *, period_starts: bool = False) -> list[bool]:
-    """Return a mark for each layer. A period marks its first layer, or else all but its last."""
+    """Return a frequency as one bool per layer.
+
+    A period marks all of its layers but the last, or with `period_starts` only the first.
+    """
     if isinstance(frequency, list):
         return [bool(mark) for mark in frequency]
     return [n % frequency == 0 if period_starts else (n + 1) % frequency > 0 for n in range(depth)]
@@ -152,7 +155,7 @@ class HybridString(NamedTuple):
 
 
 def hybrid_in(text: str) -> HybridString:
-    """Return what a hybrid's pattern says. `Model` refuses the letters that are not modelled."""
+    """Parse a hybrid's pattern. `Model` refuses the letters that are not modelled."""
     main, *predictions = text.split("/")
     if len(set(predictions)) > 1:
         raise InputError(f"The prediction layers of {shown(text)} must all be alike.")

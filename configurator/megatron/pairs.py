@@ -1,4 +1,4 @@
-"""Choices that take several of Megatron's settings. Each is written and read side by side."""
+"""Converts both ways between a recipe's choices and groups of Megatron's settings."""
 
 import re
 from typing import Any
@@ -182,7 +182,7 @@ def whole_if_possible(number: float) -> float:
 
 
 def window_size(window: int) -> tuple[int, int]:
-    """Return the keys before and after a query. A recipe's window counts the query's own too."""
+    """Return Megatron's (left, right) window. A recipe's window includes the query itself."""
     return window - 1, 0
 
 
@@ -221,6 +221,6 @@ def recompute_config(mode: str, layers: int | None) -> Config:
 def recompute_of(
     mode: str | None, method: str | None, layers: int | None
 ) -> tuple[str, int | None]:
-    """Return a layout's `recompute` and `recompute_layers` for the settings above."""
+    """Return a layout's `recompute` and `recompute_layers` for Megatron's three settings."""
     is_limited = mode == "full" and method == "block"
     return mode or "none", min(layers, MAX_LAYERS) if layers and is_limited else None

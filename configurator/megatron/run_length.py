@@ -1,4 +1,4 @@
-"""How long a job of Megatron-LM or Bridge runs, waits and validates."""
+"""The steps, timeout and data split of a Megatron-LM or Bridge job."""
 
 from configurator.recipes.schema import Recipe
 

@@ -27,7 +27,7 @@ def _row(
 def _length(
     name: str, section: str, steps: Callable[[Recipe], range | None]
 ) -> tuple[Setting, Setting]:
-    """Return the rows of a stretch of steps in Megatron's two units, of which a job sets one."""
+    """Return the `_iters` and `_samples` settings of a range of steps. A job sets one of them."""
 
     def iterations(recipe: Recipe) -> int | None:
         own = steps(recipe)

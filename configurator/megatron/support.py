@@ -215,7 +215,9 @@ def model_substitutions(recipe: Recipe) -> list[str]:
     gelu = model.activation.startswith("gelu")
     with_flag = ("silu", "quick_gelu") if model.gated else ("gelu", "gelu_tanh", "relu2")
     has_flag = model.activation in with_flag
-    original = "GeGLU" if model.gated and gelu else "gated " * model.gated + model.activation
+    original = model.activation
+    if model.gated:
+        original = "GeGLU" if gelu else f"gated {original}"
     changes = {
         f"{'quick GeGLU' if model.gated else 'GELU'} for {original}": not has_flag,
         "embeddings that are not scaled by sqrt(hidden)": model.scaled_embeddings,
@@ -238,7 +240,7 @@ def rope_substitutions(recipe: Recipe) -> list[str]:
 
 
 def exact_release_hints(recipe: Recipe) -> list[str]:
-    """Name the first later release that would spare the job a substitution of its RoPE."""
+    """Return a note naming the first later release that runs the job's RoPE scaling exactly."""
     own, by_flags = recipe.launch.megatron, recipe.launch.engine == "megatron-lm"
     later = releases_from(own)
     exact = next((x for x in later if not _rope_substitutions(recipe, x, by_flags=by_flags)), own)

@@ -13,7 +13,7 @@ from configurator.recipes.schema import Recipe
 
 REQUEST_NAME = "request.json"
 _NEEDED = {"role": "the ARN of its IAM role", "image": "an image in ECR", "bucket": "an S3 bucket"}
-_INSTANCE = "cluster=<an instance such as p5, or cluster.instance_type= for one with these cards>"
+_INSTANCE = "cluster=<an instance such as p5, or cluster.instance_type= for one with these GPUs>"
 
 
 def _refusals(recipe: Recipe) -> list[str]:

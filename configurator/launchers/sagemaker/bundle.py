@@ -50,7 +50,7 @@ def requirements(recipe: Recipe) -> Sequence[str]:
 
 
 def _local_script(recipe: Recipe) -> str | None:
-    """An absolute path is one in the image."""
+    """Return the user's script if it is to be bundled. An absolute path is in the image."""
     script = _own_script(recipe)
     return script if script and not script.startswith("/") else None
 
@@ -66,7 +66,7 @@ def script_refusals(recipe: Recipe) -> list[str]:
 
 
 def with_bundled_script(recipe: Recipe) -> tuple[Recipe, dict[str, str]]:
-    """It gets a folder to itself, so that its name can collide with none of ours."""
+    """Return the recipe with its script moved to script/ in the bundle, and that file."""
     if (script := _local_script(recipe)) is None:
         return recipe, {}
     name = f"script/{Path(script).name}"
@@ -111,7 +111,7 @@ def _package_files() -> dict[str, Path]:
 
 
 def _archive(files: Mapping[str, bytes]) -> bytes:
-    """With no time or owner in it."""
+    """Return a reproducible tar.gz, without timestamps or owners."""
     buffer = io.BytesIO()
     with (
         gzip.GzipFile(fileobj=buffer, mode="wb", compresslevel=1, mtime=0) as zipped,

@@ -18,7 +18,7 @@ class Instance(NamedTuple):
     gpus: int  # first, so that the smallest sorts first
     host_memory_gib: float
     name: str
-    card: str
+    gpu_name: str
     gbps: float
 
 
@@ -27,25 +27,25 @@ def _presets() -> dict[str, Instance]:
     presets = {}
     for name in filter(_TYPE.fullmatch, shipped_names("cluster")):
         values = read_yaml(CONF_FOLDER / "cluster" / f"{name}.yaml")
-        gpus, card = values["gpus_per_node"], values["gpu"]["base"]
+        gpus, gpu_name = values["gpus_per_node"], values["gpu"]["base"]
         gbps = gpus * values["internode_gbps_per_gpu"]
-        presets[name] = Instance(gpus, values["host_memory_gib"], name, card, gbps)
+        presets[name] = Instance(gpus, values["host_memory_gib"], name, gpu_name, gbps)
     return presets
 
 
 def instance_type(cluster: Cluster) -> str | None:
-    """The one that was set, or else the smallest preset that has the plan's node."""
+    """Return `instance_type`, or else the smallest preset that has the plan's node."""
     if cluster.instance_type:
         return cluster.instance_type
     gpu = cluster.gpu
     suitable = sorted(
         x
         for x in _presets().values()
-        if x.card == gpu.name and (gpu.is_cpu or x.gpus >= cluster.ranks_per_node)
+        if x.gpu_name == gpu.name and (gpu.is_cpu or x.gpus >= cluster.ranks_per_node)
     )
     memory_gib = cluster.host_memory_gib or 2 * cluster.ranks_per_node * gpu.memory_gib
-    roomy = [x for x in suitable if x.host_memory_gib >= memory_gib] or suitable[-1:]
-    return roomy[0].name if roomy else None
+    large_enough = [x for x in suitable if x.host_memory_gib >= memory_gib] or suitable[-1:]
+    return large_enough[0].name if large_enough else None
 
 
 def instance_refusals(cluster: Cluster) -> list[str]:
@@ -61,16 +61,18 @@ def instance_refusals(cluster: Cluster) -> list[str]:
             return []
         has = "GPUs" if gpu.is_cpu else "no GPU"
         return [f"{key} has {has}, and the plan is for gpu={shown(gpu.name)}. Change one of them"]
-    way_out = f"Plan with cluster={name} and no other card or node"
-    if preset.card != gpu.name:
-        return [f"{key} has gpu={preset.card}, and the plan is for {shown(gpu.name)}. {way_out}"]
+    way_out = f"Plan with cluster={name} and no other GPU or node"
+    if preset.gpu_name != gpu.name:
+        return [
+            f"{key} has gpu={preset.gpu_name}, and the plan is for {shown(gpu.name)}. {way_out}"
+        ]
     if gpu.is_cpu:
         return []
     if cluster.ranks_per_node > preset.gpus:
         return [f"gpus_per_node={cluster.gpus_per_node}: {name} has {preset.gpus}. {way_out}"]
-    real_gib = shipped_gpu(preset.card)["gpu"]["memory_gib"]
+    real_gib = shipped_gpu(preset.gpu_name)["gpu"]["memory_gib"]
     if gpu.memory_gib > real_gib * (1 + _DRIVER_SHARE):
-        return [f"gpu.memory_gib={gpu.memory_gib:g}: {name} has {real_gib:g} a card. {way_out}"]
+        return [f"gpu.memory_gib={gpu.memory_gib:g}: {name} has {real_gib:g} a GPU. {way_out}"]
     return []
 
 
@@ -78,7 +80,7 @@ def instance_warnings(cluster: Cluster) -> list[str]:
     name = instance_type(cluster) or ""
     preset = _presets().get(name)
     if preset is None:
-        return [f"{name} has no preset: neither its name nor its cards have been checked."]
+        return [f"{name} has no preset: neither its name nor its GPUs have been checked."]
     warnings = [] if cluster.instance_type else [f"No instance type was set, so it is {name}."]
     again = f"Plan again with cluster={name}."
     planned_gbps = cluster.internode_gbps_per_gpu * cluster.ranks_per_node

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from configurator.engines.megatron_data import TOKENIZER_SUFFIXES, corpus_prefix
 from configurator.errors import shown
 from configurator.launchers.containers import is_path
 from configurator.launchers.launcher import job_name
@@ -14,7 +15,6 @@ BUNDLE_NAME = "sourcedir.tar.gz"
 MAX_CHANNELS = 20
 MAX_URI_LENGTH = 1024
 _URI = re.compile(r"s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/.*)?")
-_TOKENIZER_FILES = (".txt", ".model")
 
 
 def bucket_uri(recipe: Recipe) -> str:
@@ -30,7 +30,7 @@ def bundle_uri(recipe: Recipe) -> str:
 
 
 def _as_folder(uri: str) -> str:
-    """Without the slash, the prefix run-1 would also fetch run-10."""
+    """Return the URI with a final slash. Without it, the prefix run-1 would also fetch run-10."""
     return uri.rstrip("/") + "/"
 
 
@@ -73,11 +73,11 @@ def path_refusals(recipe: Recipe) -> list[str]:
 
 
 def in_container(recipe: Recipe) -> tuple[Recipe, dict[str, str]]:
-    """The recipe with paths that start at /opt/ml/code, and the S3 prefix of each channel."""
+    """Return the recipe with paths relative to /opt/ml/code, and each channel's S3 prefix."""
     channels: dict[str, str] = {}
 
     def fetched(channel: str, uri: str) -> str:
-        """A channel holds what its prefix matches, named from the prefix's last slash on."""
+        """Add a channel for an S3 prefix, and return where its files appear in the container."""
         channels[channel] = uri
         return f"../input/data/{channel}/{uri.rpartition('/')[2]}".rstrip("/")
 
@@ -86,11 +86,11 @@ def in_container(recipe: Recipe) -> tuple[Recipe, dict[str, str]]:
 
     training, data = recipe.training, []
     for number, source in enumerate(training.data, start=1):
-        prefix = source.path.removesuffix(".bin").removesuffix(".idx")  # to get both of a pair
+        prefix = corpus_prefix(source.path)  # to get both of a pair
         prefix = prefix if "/" in prefix.removeprefix(S3) else _as_folder(prefix)
         data.append(replace(source, path=fetched(f"data{number}", prefix)))
     tokenizer = training.tokenizer
-    if tokenizer and tokenizer.startswith(S3) and tokenizer.endswith(_TOKENIZER_FILES):
+    if tokenizer and tokenizer.startswith(S3) and tokenizer.endswith(TOKENIZER_SUFFIXES):
         tokenizer = fetched("tokenizer", tokenizer)
     training = replace(
         training,

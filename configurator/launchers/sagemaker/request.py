@@ -65,7 +65,7 @@ def _channel(name: str, uri: str) -> dict[str, Any]:
 
 
 def _present(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The API refuses some empty lists."""
+    """Drop empty values, since the API refuses some empty lists."""
     return {key: value for key, value in values.items() if value}
 
 
