@@ -44,6 +44,13 @@ def shown(value: object, limit: int = 80) -> str:
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
+def listed(names: Iterable[str], most: int = 12) -> str:
+    """Return names for a message, with a count in place of those beyond `most`."""
+    all_names = [shown(name, 160) for name in names]
+    more = f" and {len(all_names) - most} more" if len(all_names) > most else ""
+    return ", ".join(all_names[:most]) + more
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The names that were probably meant, or else all of them where they are few."""
     names = list(known)

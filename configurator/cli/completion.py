@@ -11,6 +11,7 @@ from typing import Any
 from configurator.cli.arguments import FLAGS, VERBS, VERBS_WITH_FILES
 from configurator.cli.keys import (
     CHOSEN_SECTIONS,
+    FILE_KEYS,
     LIBRARIES_PATH,
     OPTIONS,
     SECTIONS,
@@ -60,7 +61,7 @@ compdef _configure configure
   '(env COMP_LINE=(commandline -cp) configure --shell-completion query=fish 2>/dev/null)'
 """,
 }
-_PATH_KEYS = (*SELECTORS, "out", "runs", "calibration", "resume", "logs", "auto_tuner_json")
+_PATH_KEYS = (*FILE_KEYS, "out", "runs", "resume", "logs", "auto_tuner_json")
 _PATH_KEYS_OF_RECIPES = (
     "data",
     "init",

@@ -40,6 +40,7 @@ OPTIONS: dict[str, Any] = {
     "tflops": float,
     **dict.fromkeys(AXES, Any),
     "calibration": str,
+    "fork": str,
     "runs": str,
     "top": int,
     "out": str,
@@ -68,6 +69,8 @@ LIST_KEYS = (*AXES, LIBRARIES_PATH)  # Hydra's grammar reads them, and without -
 HARDWARE_KEYS = ("gpu", "cluster", "cluster.")
 # These override a script.
 SCRIPT_KEYS = (*HARDWARE_KEYS, *AXES, "model.", "training.", "var.", "launch.megatron", FP8_RECIPE)
+SCRIPT_KEYS += ("fork",)
+FILE_KEYS = (*SELECTORS, "calibration", "fork")  # a stored request has them relative to its folder
 # The top level of Hydra's config. It has a place for both spellings of a key.
 SECTION_KEYS = (*SECTIONS, "gpu", "layout", "kernels", "env", "optimizer", "schedule", "validation")
 TOP_KEYS = tuple(x for x in ("recipe", *SHORT_KEYS, *OPTIONS) if "." not in x)

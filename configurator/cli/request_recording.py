@@ -8,7 +8,7 @@ from pathlib import Path
 
 from configurator.cli.arguments import ConfigPlaces, Setting, parse_arguments
 from configurator.cli.job_settings import JobSettings
-from configurator.cli.keys import SELECTORS, VERB_OPTIONS
+from configurator.cli.keys import FILE_KEYS, VERB_OPTIONS
 from configurator.cli.launch_header import header_words, read_header
 from configurator.cli.request_digests import recipe_digests, request_digest
 from configurator.cli.request_replay import (
@@ -60,7 +60,7 @@ def sealed(request: StoredRequest, job: JobSettings, folder: Path, recipe: Recip
 def _words(settings: Sequence[Setting], places: ConfigPlaces) -> tuple[str, ...]:
     """Return the words that make the job again, also in a clone of the working directory."""
     wanted = [
-        x._replace(value=_relative(x.value)) if x.path in (*SELECTORS, "calibration") else x
+        x._replace(value=_relative(x.value)) if x.path in FILE_KEYS else x
         for x in settings
         # An `out` may be all that refers to a key of the team's.
         if (

@@ -11,7 +11,7 @@ from pathlib import Path
 from configurator.cli.arguments import Arguments, Setting, parse_arguments
 from configurator.cli.compose import compose
 from configurator.cli.job_settings import JobSettings, job_of
-from configurator.cli.keys import CHOSEN_SECTIONS, SELECTORS
+from configurator.cli.keys import CHOSEN_SECTIONS, FILE_KEYS
 from configurator.cli.request_digests import recipe_digests, request_digest
 from configurator.errors import InputError, shown
 from configurator.files.manifest import REQUEST_NAME
@@ -104,7 +104,7 @@ def named_paths(stored: StoredRequest) -> list[str]:
             paths.append(word)
         elif key == "hydra.searchpath":
             paths += re.findall(r"file://([^],'\"$]+)[],'\"]", value)
-        elif key in (*SELECTORS, "calibration") and "${" not in value:
+        elif key in FILE_KEYS and "${" not in value:
             text = Setting(key, key, value).text
             is_name = (
                 key in CHOSEN_SECTIONS

@@ -10,7 +10,7 @@ from configurator.cli.arguments import Setting
 from configurator.cli.job_folder import compare_with_recipe
 from configurator.cli.launch_header import as_exported
 from configurator.errors import InputError, named_in, shown
-from configurator.files.reading import read_text
+from configurator.files.reading import read_text, user_path
 from configurator.layouts.space import Pins
 from configurator.megatron.releases import AUTO, RELEASE_VARIABLE
 from configurator.planning.request import Request
@@ -19,6 +19,7 @@ from configurator.recipes.schema import Cluster, Model, Recipe, Training, releas
 from configurator.review import generated_scripts
 from configurator.review.extra_args import with_stored_recipe
 from configurator.review.flags import how_to_give
+from configurator.review.fork import NO_FORK, read_fork
 from configurator.review.imported import Imported, Script, import_job, unknown_values
 from configurator.review.layout import gpus_of_one_replica
 from configurator.review.passthrough import is_secret
@@ -156,6 +157,7 @@ def read_script(
         },
         unknown=unknown,
         release=release,
+        fork=read_fork(user_path(sections["fork"])) if sections.get("fork") else NO_FORK,
         is_ours=is_ours,
         stored=stored,
     )

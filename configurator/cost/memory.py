@@ -10,7 +10,6 @@ import numpy as np
 from configurator.blocks.ops import FP32_BYTES, Number
 from configurator.cost import deepspeed, transformers_layers
 from configurator.cost.headroom import (
-    EXPECTED,
     WITH_HEADROOM,
     Exposure,
     allowed_bytes,
@@ -35,7 +34,7 @@ from configurator.recipes.schema import Model
 
 # cuBLAS and Transformer Engine workspaces: what stays allocated between steps beyond the state.
 WORKSPACE_BYTES = 0.11 * GIB
-FRAGMENTATION = EXPECTED.transient  # the least that the allocator adds to activations
+
 # By loss, the fp32 copies of the logits at its peak. One of them stays for the backward pass.
 # Megatron's fused loss is compiled, and allocates a second one. Transformer Engine's needs none.
 FP32_LOGITS = np.array([1, 2, 0])
@@ -97,7 +96,7 @@ class _Layers(NamedTuple):
 
 
 def loss_bytes(shard: Shard) -> Number:
-    """Return the most that the logits take, with those that each prediction layer has left."""
+    """Return the peak bytes of the logits, including those kept by each prediction layer."""
     job, value, copies = shard.job, shard.job.value_bytes, FP32_LOGITS[shard.layouts.loss]
     count = shard.values(job.stack.output_layer.output)
     at_peak = count * (value + FP32_BYTES * copies)
@@ -117,7 +116,7 @@ def memory(shard: Shard, stages: Stages) -> Memory:
 
 def _transformers_memory(shard: Shard, model: Model) -> _Counted:
     job, state = shard.job, deepspeed.state(shard)
-    activations, logits, backward = transformers_layers.passing(shard, model)
+    activations, logits, backward = transformers_layers.pass_bytes(shard, model)
     temporary = np.maximum(logits, backward)
     transient = np.maximum(activations + temporary, state.stepping)
     in_a_pass = transient > state.stepping
@@ -152,8 +151,12 @@ def _megatron_memory(shard: Shard, stages: Stages) -> _Counted:
     backward = np.maximum(backward, stages.is_first * (word_gradient - layers.chunk))
     temporary = np.maximum(logits, backward)
     standing = _standing_bytes(shard, stages, in_flight) + gathered * job.value_bytes
-    passing = activations + temporary
-    transient, in_a_pass = np.maximum(passing, state.stepping), passing >= state.stepping
+    passing, stepping = activations + temporary, state.stepping
+    if np.any(job.software.dense_mask):
+        # The stages that read data get it whole, and then keep the rows of their part of it.
+        mask = job.software.dense_mask * (stages.is_first | stages.is_last) * x.mbs * job.seq**2.0
+        standing, stepping = standing + mask / x.cp, np.maximum(stepping, mask * (x.cp > 1))
+    transient, in_a_pass = np.maximum(passing, stepping), passing >= stepping
     of_graphs: Number = 0
     if x.cuda_graphs.any():
         # All but the routed experts is in the graphs' own pool, which no other moment can borrow.
@@ -252,8 +255,8 @@ def _stand_in_gradient_bytes(shard: Shard) -> Number:
     return shard.job.value_bytes * shard.parameters(trained).split
 
 
-def memory_floor_bytes(shard: Shard) -> Column:
-    """Return bytes that the heaviest stage needs under any split, whatever activations it keeps.
+def memory_lower_bound_bytes(shard: Shard) -> Column:
+    """Return a lower bound on the heaviest stage's bytes, under any split or recomputation.
 
     Some stage holds at least the mean of the state. Its backward pass also needs all that one of
     its layers saves, which may be one of the lightest kind.

@@ -57,6 +57,7 @@ class Software(NamedTuple):
     fused_experts: bool = False
     gathers_mxfp8: bool = True  # rather than its weights in 16 bits
     megatron_series: int = 16  # of megatron-core 0.16
+    dense_mask: bool = False  # the data loader sends seq x seq bytes with each sample
 
 
 def planned_software(recipe: Recipe) -> Software:

@@ -14,6 +14,7 @@ from configurator.recipes.schema import Cluster, Recipe
 if TYPE_CHECKING:
     from configurator.review.extra_args import ReadBack, Terms
     from configurator.review.imported import Imported
+    from configurator.review.memory_flags import MemoryEffect
 
 
 def _has_megatron_args(recipe: Recipe) -> bool:
@@ -98,6 +99,12 @@ def extra_args_problems(recipe: Recipe, calibration: Calibration | None = None) 
         peak_gib = script_estimate(read.job.as_launched, calibration).peak_memory_gib
         problems = memory_problems(peak_gib, recipe.cluster)
     return [f"with extra_args, {problem}" for problem in problems]
+
+
+def extra_args_effects(recipe: Recipe) -> list["MemoryEffect"]:
+    """Return what Megatron's flags in `extra_args` do to memory, beyond the estimate."""
+    read = _read_back(recipe)
+    return [x for x in read.job.memory_effects if x.is_known] if read and read.job else []
 
 
 def start_warnings(recipe: Recipe) -> list[str]:

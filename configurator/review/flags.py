@@ -20,14 +20,18 @@ from configurator.megatron.known_flags import (
     releases_with,
 )
 from configurator.megatron.releases import OLDEST, at_least, series
+from configurator.review.fork import NO_FORK, Fork
 from configurator.shell.launch_line import Unresolved, Word, text_of
 
 Values = tuple[Word, ...]
 Edits = Mapping[str, Values | None]  # None removes a flag; a name without -- is a variable
 
+TOKENIZER_TYPE = "--tokenizer-type"  # forks and scripts add their own to its choices
 MAX_COUNT = 10**16
 MAX_HINTED_FLAGS = 20  # looking for a near name is slow
 _FLAG = re.compile(r"(--[A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
+_WEIGHT = re.compile(r"[\d.]+")
+_ONE_PATH_OR_A_BLEND = ("--data-path", "--train-data-path", "--valid-data-path", "--test-data-path")
 
 
 class Problem(NamedTuple):
@@ -61,27 +65,48 @@ def switches_of(dest: str, release: str) -> dict[str, Known]:
     return {x.flag: x for x in known_flags(release).values() if x.dest == dest and x.takes == "0"}
 
 
-def grouped(words: Sequence[Word], release: str = OLDEST) -> tuple[dict[str, Values], list[Word]]:
+def _may_hold_flags(word: Word, flag: str, values: Sequence[Word], fewest: int) -> bool:
+    """Return whether an unresolved word may be flags, rather than one more value of `flag`."""
+    if isinstance(word, str) or len(values) < fewest:
+        return False
+    if flag in _ONE_PATH_OR_A_BLEND and (not values or _WEIGHT.fullmatch(text_of(values[-1]))):
+        return False
+    return (
+        not re.search(r"[/.](?![^{]*\})", word.text[:1000]) and word.text.lstrip("\"'")[:1] in "$`"
+    )
+
+
+def grouped(
+    words: Sequence[Word], release: str = OLDEST, fork: Fork = NO_FORK
+) -> tuple[dict[str, Values], list[Word]]:
     """Return each flag with its values, the last one winning; and the words of no flag."""
     table = known_flags(release)
     given: dict[str, list[Word]] = {}
     stray: list[Word] = []
     values: list[Word] = []
-    room = 0.0
+    flag, fewest, room = "", 0, 0.0
     for word in words:
         match = _FLAG.fullmatch(text_of(word))
         if match and (isinstance(word, str) or match[2] is not None):
-            known = table.get(match[1])
-            room = known.most_values if known else math.inf
+            declared = fork.flags.get(match[1])
+            flag = (declared and declared.means) or match[1]
+            if known := table.get(flag):
+                fewest, room = max(known.fewest_values, known.takes == "*"), known.most_values
+            elif declared and declared.values is not None:
+                fewest = room = declared.values
+            else:
+                fewest, room = int(flag in RENAMED and bool(RENAMED[flag])), math.inf
             if known and not room:  # of an argument's on and off flags, too, the last one wins
                 for other in switches_of(known.dest, release):
                     if other != known.flag:
                         given.pop(other, None)
-            values = given[known.flag if known else match[1]] = []
+            values = given[known.flag if known else flag] = []
             if match[2] is not None:
                 value = word._replace(text=match[2]) if isinstance(word, Unresolved) else match[2]
                 (values if room else stray).append(value)
                 room = 0
+        elif _may_hold_flags(word, flag, values, fewest):
+            stray.append(word)
         elif len(values) < room and not text_of(word).startswith("--"):
             values.append(word)
         else:
@@ -153,9 +178,13 @@ class Flags:
     """
 
     def __init__(
-        self, given: Mapping[str, Values], keys: Mapping[str, Any], release: str = OLDEST
+        self,
+        given: Mapping[str, Values],
+        keys: Mapping[str, Any],
+        release: str = OLDEST,
+        fork: Fork = NO_FORK,
     ) -> None:
-        self.release, self.known = release, known_flags(release)
+        self.release, self.known, self.fork = release, known_flags(release), fork
         self.given, self.keys = dict(given), keys  # `keys` override flags: {"training.gbs": 8}
         self.taken: set[str] = set()
         self.problems: list[Problem] = []
@@ -173,11 +202,11 @@ class Flags:
     def fix_spelling(self, *, is_stock: bool, extra: Collection[str] = ()) -> None:
         """Report the flags that the release does not take, and go on with what was meant.
 
-        A script of the user's own may add flags to Megatron's. So may a fork, and flags in `extra`
-        were put into a recipe to be passed on as they are.
+        A script of the user's own may add flags to Megatron's, and a fork those that it declares.
+        Flags in `extra` were put into a recipe to be passed on as they are.
         """
         table = self.known
-        foreign = [flag for flag in self.given if flag not in table]
+        foreign = [x for x in self.given if x not in table and x not in self.fork.flags]
         for flag in foreign:
             longer = {known.flag for name, known in table.items() if name.startswith(flag)}
             names = table if len(foreign) <= MAX_HINTED_FLAGS else ()
@@ -204,6 +233,8 @@ class Flags:
             self.retired[position], self.given[position] = self.given[position], ("rope",)
             self.meant.add(position)
         for flag, values in self.given.items():
+            if flag == TOKENIZER_TYPE and (not is_stock or self.peek(flag) in self.fork.tokenizers):
+                continue
             if flag in table and (fault := _fault(table[flag], values, self.release)):
                 self._faults[flag] = Problem(fault)
         self.problems += self._faults.values()

@@ -18,6 +18,7 @@ from configurator.recipes.muon import uses_muon
 from configurator.recipes.schema import Cluster, Launch, Model, Recipe, Training
 from configurator.review import features, hybrids, megatron_bugs, passthrough
 from configurator.review.architecture_rules import check_architecture
+from configurator.review.coverage import uncovered_flags
 from configurator.review.edits import feature_edits, layout_edits
 from configurator.review.flag_rules import GROUP_SIZE, SCHEDULE, scheduled_batches
 from configurator.review.flags import (
@@ -29,9 +30,11 @@ from configurator.review.flags import (
     grouped,
     how_to_give,
 )
+from configurator.review.fork import NO_FORK, Fork
 from configurator.review.kernels import with_kernels
 from configurator.review.layout import AXIS_FLAGS, degree, read_layout
 from configurator.review.logged_flags import logged_flags
+from configurator.review.memory_flags import MemoryEffect, memory_effects, unknown_effect
 from configurator.review.model import architecture_of, model_values
 from configurator.review.script_release import assumed_release, moved_script
 from configurator.review.settings import defaults_of
@@ -45,6 +48,7 @@ _FAMILIES = {"decoder": "gpt3", "encoder": "bert", "encoder_decoder": "t5"}
 _STOCK_SCRIPTS = (*ENTRY_SCRIPTS.values(), *hybrids.STOCK_SCRIPTS)
 _FLAGS_OF_KEYS = {**AXIS_FLAGS, "gbs": "--global-batch-size", "seq": "--seq-length"}
 MAX_LINES_SHOWN = 30
+_AT_MOST_1 = re.compile(r"1(\.0*)?|0?\.\d+")
 _RESPELLED = {
     **{f"{key}=": f"{flag} " for key, flag in _FLAGS_OF_KEYS.items()},
     "sequence_parallel=true": "--sequence-parallel",
@@ -72,6 +76,7 @@ class Script:
     keys: Mapping[str, Any] = field(default_factory=dict)  # nested: model, training and layout
     unknown: tuple[str, ...] = ()  # what the cluster lacks, with how to give it
     release: str | None = None  # of Megatron; None: the oldest that takes its flags
+    fork: Fork = NO_FORK
     is_ours: bool = False
     stored: Recipe | None = None  # the recipe beside a launch file of ours
     # The flags of features stay in extra_args, where older tuning histories have them.
@@ -96,6 +101,8 @@ class Imported:
     warnings: tuple[str, ...]  # those of the notes that may keep it from starting
     bug_warnings: tuple[str, ...]  # about Megatron's own bugs, which our launch files avoid
     unmodelled: tuple[str, ...]  # the passed flags that change memory or speed
+    memory_effects: tuple[MemoryEffect, ...]  # what its estimate leaves out
+    uncovered: tuple[str, ...]  # the flags and settings whose rules are not known
     overridden: Recipe | None = None  # what a stored `recipe` becomes through its extra_args
 
     @property
@@ -104,7 +111,9 @@ class Imported:
 
     @property
     def balances_routing(self) -> bool:
-        return features.FORCED_BALANCE in self.flags
+        """Whether no expert gets more than its even share of the tokens."""
+        capacity = text_of((self.flags.get("--moe-expert-capacity-factor") or ("",))[0])
+        return features.FORCED_BALANCE in self.flags or bool(_AT_MOST_1.fullmatch(capacity))
 
     @property
     def problems(self) -> list[str]:
@@ -135,16 +144,20 @@ def _built(cls: Any, values: Mapping[str, Any], path: str) -> Any:
 def _flags_of(script: Script, edits: Edits) -> tuple[Flags, dict[str, str]]:
     launched = script.launched
     release, assumption = (script.release, None) if script.release else assumed_release(launched)
-    given, stray = grouped(launched.words, release)
+    given, stray = grouped(launched.words, release, script.fork)
     given = logged_flags(launched.logged, release) if launched.kind == "log" else given
     keys = {name: x for name, x in script.keys.items() if name != "layout"}
     # Edits of flags that it has come first, since they may fix a spelling.
-    flags = Flags(edited(given, {x: edits[x] for x in edits if x in given}), _flat(keys), release)
+    given = edited(given, {x: edits[x] for x in edits if x in given})
+    flags = Flags(given, _flat(keys), release, script.fork)
     if assumption:
         flags.notes.append(assumption)
     is_stock = _script_name(launched) in ("", *_STOCK_SCRIPTS)
     extra = script.stored.launch.extra_args if script.stored else ()
-    refuse_unmodelled(flags, _telling_name(script))
+    own_script = (
+        "" if is_stock or script.stored else text_of(launched.entry_point or "").strip("\"'")
+    )
+    refuse_unmodelled(flags, _telling_name(script), own_script)
     flags.fix_spelling(is_stock=is_stock, extra={word.partition("=")[0] for word in extra})
     if "muon" in flags.peek("--optimizer") and any(x.startswith("--optimizer") for x in extra):
         _require_muon_key(flags, script)
@@ -321,6 +334,12 @@ def _in_flags(reason: str) -> str:
     return re.sub(r" x --[a-z-]+-parallel-size 1\b", "", reason)
 
 
+def _loads_dense_mask(flags: Flags, recipe: Recipe) -> bool:
+    """Return whether the data loader sends a whole attention mask with each micro-batch."""
+    is_decoder = recipe.model.architecture == "decoder"
+    return is_decoder and not (flags.has(passthrough.NO_MASK) or "--sft" in flags)
+
+
 def _bug_warnings(
     flags: Flags, script: Script, recipe: Recipe, ours: Mapping[str, Values]
 ) -> Iterator[str]:
@@ -332,6 +351,11 @@ def _bug_warnings(
     asked_for = (*ours, *(script.stored.launch.extra_args if script.stored else ()))
     if not (script.is_ours and megatron_bugs.RESHARDABLE in asked_for):
         yield from megatron_bugs.checkpoint_warnings(flags, recipe.layout)
+
+
+def _uncovered(flags: Flags, script: Script) -> tuple[str, ...]:
+    foreign = (flag for flag in flags.given if flag not in flags.known)
+    return (*uncovered_flags(flags), *foreign, *script.launched.unread)
 
 
 def import_job(script: Script, edits: Edits | None = None) -> Imported:
@@ -351,6 +375,7 @@ def import_job(script: Script, edits: Edits | None = None) -> Imported:
         megatron_bugs.check_t5_recompute(flags, recipe)
         megatron_bugs.check_prediction_layers(flags, recipe)
     software, ours = software_of(flags, recipe), passthrough.emitted_flags(recipe)
+    software = software._replace(dense_mask=_loads_dense_mask(flags, recipe))
     passed = passthrough.passed_flags(flags, ours)
     check_notes = passthrough.tell_differences(flags, ours, passed, software)
     if flags.left_out:
@@ -376,5 +401,10 @@ def import_job(script: Script, edits: Edits | None = None) -> Imported:
         unknown_to_recipe=tuple(flags.unknown_to_recipe),
         warnings=tuple(flags.warnings),
         unmodelled=tuple(passthrough.unmodelled_flags(flags, passed)),
+        memory_effects=(
+            *memory_effects(flags, recipe, passed, ours),
+            *map(unknown_effect, script.launched.unread),
+        ),
+        uncovered=() if script.launched.kind == "log" else _uncovered(flags, script),
         bug_warnings=tuple(_bug_warnings(flags, script, recipe, ours)),
     )

@@ -3,15 +3,17 @@
 import re
 from typing import Any
 
+from configurator.errors import shown
 from configurator.megatron import pairs
 from configurator.megatron.architecture_settings import HYBRID_PATTERN_SINCE
+from configurator.megatron.known_flags import releases_with
 from configurator.megatron.layer_patterns import HybridString
 from configurator.megatron.releases import at_least, null_tokenizer_extra_ids
 from configurator.megatron.settings import NORMALIZATIONS
 from configurator.recipes.schema import Model
 from configurator.review.attention import attention_values, position_values
 from configurator.review.experts import expert_values
-from configurator.review.flags import BrokenJob, Flags, Problem
+from configurator.review.flags import TOKENIZER_TYPE, BrokenJob, Flags, Problem
 from configurator.review.hybrids import SCRIPT_WORDS, hybrid_values
 from configurator.review.settings import read_section
 from configurator.shell.launch_line import text_of
@@ -45,11 +47,19 @@ def architecture_of(flags: Flags, script_name: str) -> str:
         return str(flags.keys["model.architecture"])
     if re.search(f"gpt|{SCRIPT_WORDS}", script_name):
         return "decoder"
-    if "t5" in script_name or "--decoder-seq-length" in flags:
+    if "t5" in script_name:
+        return "encoder_decoder"
+    if "--decoder-seq-length" in flags:
+        # Models of images or audio give the length of their text by this flag.
+        if script_name and not any(flag.startswith("--encoder-") for flag in flags.given):
+            flags.unknown.append(
+                f"what {shown(script_name)} trains, since it has --decoder-seq-length: "
+                "give model.architecture=encoder_decoder if it is a T5"
+            )
         return "encoder_decoder"
     if "bert" in script_name or "--bert-no-binary-head" in flags:
         return "encoder"
-    if flags.peek("--tokenizer-type").startswith("Bert"):
+    if flags.peek(TOKENIZER_TYPE).startswith("Bert"):
         flags.notes.append("Its tokenizer suggests BERT. If not, give model.architecture=decoder.")
         return "encoder"
     return "decoder"
@@ -64,20 +74,31 @@ def either(flags: Flags, plain: str, of_encoder: str, key: str) -> int:
 
 
 def tokenizer_type(flags: Flags, architecture: str) -> str:
-    if "--tokenizer-type" in flags:
-        return flags.peek("--tokenizer-type")
+    if TOKENIZER_TYPE in flags:
+        return flags.peek(TOKENIZER_TYPE)
     return "GPT2BPETokenizer" if architecture == "decoder" else "BertWordPieceLowerCase"
+
+
+def _names_tokenizer(flags: Flags) -> bool:
+    return TOKENIZER_TYPE in flags or "--vocab-file" in flags
 
 
 def _tokenizer_vocab(flags: Flags, architecture: str) -> tuple[int | None, str]:
     """Return the vocabulary, and where it is a guess, what the guess rests on."""
     kind = tokenizer_type(flags, architecture)
-    if "--vocab-size" in flags and kind not in _USUAL_VOCABS:
+    if kind in flags.fork.tokenizers:
+        return flags.fork.tokenizers[kind], ""
+    # A fork's own flags may choose another tokenizer, or add to its vocabulary.
+    is_replaced = any(x not in flags.known and re.search("tokenizer|vocab", x) for x in flags.given)
+    is_usual = kind in _USUAL_VOCABS and not is_replaced
+    if "--vocab-size" in flags and not (is_usual and _names_tokenizer(flags)):
         size = flags.count("--vocab-size", "model.vocab")
         if kind.startswith("Null"):
             return size + null_tokenizer_extra_ids(flags.release), ""
         flags.taken.remove("--vocab-size")
         return size, "" if kind == "TikTokenizer" else "as --vocab-size says"
+    if is_replaced or not (kind in _USUAL_VOCABS or releases_with(TOKENIZER_TYPE, kind)):
+        return None, ""
     extra_ids = flags.peek("--vocab-extra-ids")
     extra = int(extra_ids) if extra_ids.isdecimal() and kind.startswith("Bert") else 0
     name = " ".join(map(text_of, flags.given.get("--tokenizer-model", ()))).lower()

@@ -7,7 +7,7 @@ from configurator.engines import command_of
 from configurator.engines.command import Under
 from configurator.engines.environment import CONNECTIONS
 from configurator.engines.shipped_fixes import FIXES_FOLDER
-from configurator.errors import shown
+from configurator.errors import listed
 from configurator.launchers.torchrun import SAVE_SECONDS, SAVE_VARIABLE
 from configurator.layouts.software import Software
 from configurator.megatron.known_flags import flags_of_any_release
@@ -17,6 +17,7 @@ from configurator.review.flags import Flags, Values, grouped
 from configurator.secrets import is_secret_variable, may_hold_secret, may_name_secret
 from configurator.shell.launch_line import Unresolved, text_of
 
+NO_MASK = "--no-create-attention-mask-in-dataloader"
 # The launch files choose these for each layout and GPU.
 _OURS_TO_CHOOSE = {
     *("--overlap-grad-reduce", "--overlap-param-gather", "--tp-comm-overlap", "--fp8-param-gather"),
@@ -101,12 +102,6 @@ def emitted_flags(recipe: Recipe) -> dict[str, Values]:
     return grouped(
         [word.name if isinstance(word, Under) else word for word in words], recipe.launch.megatron
     )[0]
-
-
-def listed(names: Iterable[str], most: int = 12) -> str:
-    all_names = [shown(name, 160) for name in names]
-    more = f" and {len(all_names) - most} more" if len(all_names) > most else ""
-    return ", ".join(all_names[:most]) + more
 
 
 def _spelled(flag: str, values: Values) -> str:
@@ -196,10 +191,11 @@ def tell_differences(
     flags: Flags, ours: Mapping[str, Values], passed: Mapping[str, Values], software: Software
 ) -> list[str]:
     """Return the notes on the script's own figures, and add those for any use to `flags`."""
-    foreign = [flag for flag in passed if flag not in flags.known]
     if costly := unmodelled_flags(flags, passed):
         flags.notes.append(f"These affect memory or speed, and are not modelled: {listed(costly)}.")
-    if foreign:
+    if foreign := [
+        flag for flag in passed if flag not in flags.known and flag not in flags.fork.flags
+    ]:
         flags.notes.append(f"These are not Megatron-LM's, and are not modelled: {listed(foreign)}.")
     if passed:
         flags.recipe_notes.append(f"Passed through in extra_args: {listed(passed, 40)}.")
@@ -216,7 +212,7 @@ def tell_differences(
     )
     if dropped := [flag for flag in unused if flag in flags and flag not in ours]:
         flags.recipe_notes.append(f"Launch files go without {listed(dropped)}.")
-    if "--reset-attention-mask" in flags and "--no-create-attention-mask-in-dataloader" in ours:
+    if "--reset-attention-mask" in flags and NO_MASK in ours:
         flags.recipe_notes.append(
             "A recipe builds no mask, so --reset-attention-mask does nothing."
         )

@@ -16,10 +16,12 @@ from configurator.review.features import FEATURE_FLAGS, PLAIN, broken_features
 from configurator.review.flags import Edits, Flags, Problem, Values
 from configurator.review.imported import Imported, import_job
 from configurator.review.layout import AXIS_FLAGS
+from configurator.review.passthrough import NO_MASK
 
 REBALANCE = "rebalance"  # the speed-up that moves layers between stages
 _SPEED_UPS = ("dp_overlap", "tp_overlap", "fused_attention", "stack")
 _LONGEST_CHAIN_OF_FIXES = 4
+_SMALL_MASK_BYTES = 2**28
 
 
 def fixes_padded_vocab(job: Imported) -> bool:
@@ -56,6 +58,10 @@ def speed_ups_for(job: Imported) -> list[str]:
     is_masked = "--reset-attention-mask" in job.flags and not own.fused_attention
     if "--use-legacy-models" in job.flags or is_masked:
         lacking = [x for x in lacking if x == "dp_overlap"]
+    # Below this size, leaving the mask out is not worth a line of advice.
+    mask_is_large = job.recipe.training.seq**2 > _SMALL_MASK_BYTES
+    if own.dense_mask and mask_is_large and not is_masked:
+        lacking.append("dense_mask")
     return [*lacking, REBALANCE] if job.recipe.layout.pp > 1 else lacking
 
 
@@ -120,6 +126,8 @@ def edits_for(job: Imported, new: Mapping[str, Any], speed_ups: tuple[str, ...])
             edits["--overlap-param-gather"] = ()
     if "tp_overlap" in speed_ups and overlaps_tp_of(recipe):
         edits["--tp-comm-overlap"] = ()
+    if "dense_mask" in speed_ups:
+        edits[NO_MASK] = ()
     if "stack" in speed_ups:
         edits |= {"--transformer-impl": ("transformer_engine",), "--spec": None}
     if software.fused_attention and not job.software.fused_attention:

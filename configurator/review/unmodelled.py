@@ -10,6 +10,7 @@ from configurator.review.attention import GATED_DELTA_VARIANTS, VARIANT
 from configurator.review.flags import Flags, Unmodelled
 from configurator.review.layer_lists import LAYERS_WITHOUT_ROPE
 from configurator.review.layout import AXIS_FLAGS
+from configurator.review.other_tasks import other_tasks
 
 _ZERO = (("0",), ("0.0",))
 _UNMODELLED_FLAGS = {
@@ -22,11 +23,7 @@ _UNMODELLED_FLAGS = {
     "reinforcement learning": ("--perform-rl-step",),
     "Megatron-DeepSpeed": ("--deepspeed", "--deepspeed_config", "--deepspeed-config"),
     "settings in a YAML file": ("--yaml-cfg",),
-}
-_UNMODELLED_SCRIPTS = {
-    "a vision model": "vlm|vision|llava|multimodal",
-    "retrieval": r"retro|_ict\b",
-    "inference": "generat|inference|server",
+    "a layout that a checkpoint decides": ("--use-mp-args-from-checkpoint-args",),
 }
 # Of the releases after the oldest.
 _WEIGHT_SHARDS = {
@@ -64,22 +61,21 @@ _HYBRID_LETTERS = {
 }
 
 
-def refuse_unmodelled(flags: Flags, script_name: str) -> None:
-    found = _of_every_release(flags, script_name) or _of_later_releases(flags)
+def refuse_unmodelled(flags: Flags, script_name: str, own_script: str) -> None:
+    """Raise for the features that we cannot predict. `own_script` is empty for Megatron's."""
+    found = _of_every_release(flags, script_name, own_script) or _of_later_releases(flags)
     if found := found or _of_combinations(flags, script_name):
         raise Unmodelled.of(found)
 
 
-def _of_every_release(flags: Flags, script_name: str) -> dict[str, str]:
+def _of_every_release(flags: Flags, script_name: str, own_script: str) -> dict[str, str]:
     found = {
         what: flag
         for what, names in _UNMODELLED_FLAGS.items()
         for flag in names
         if flags.given.get(flag, ("0",)) not in _ZERO
     }
-    found |= {
-        x: script_name for x, name in _UNMODELLED_SCRIPTS.items() if re.search(name, script_name)
-    }
+    found = {**other_tasks(flags, own_script), **found}
     if (position := flags.peek("--position-embedding-type")) not in (
         "",
         "rotary",

@@ -47,6 +47,7 @@ class Launched:
     gpus: int | None = None  # the total, where it is not known as nodes times gpus_per_node
     env: Mapping[str, str] = field(default_factory=dict)  # what the script passes to the job
     notes: tuple[str, ...] = ()  # what was assumed, in whole sentences
+    unread: tuple[str, ...] = ()  # settings that have no flag, and may change memory or legality
 
 
 class Start(NamedTuple):
@@ -173,7 +174,7 @@ def _size(before: Sequence[Word], sbatch: Sequence[Word], notes: list[str]) -> S
                 rank.names == count.names
             ):
                 return count  # the nodes differ, so the allocation says too little
-            notes.append(f"{count.text} is not known, so the {allocated} {what} are Slurm's.")
+            notes.append(f"{count.text} is not known, so the header's {allocated} {what} are used.")
             return allocated
         return count or allocated
 

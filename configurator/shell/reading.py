@@ -1,13 +1,13 @@
 """A script or a list of flags as a `Launched`."""
 
 import re
-import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from configurator.errors import InputError, shown
 from configurator.shell import launch_line
+from configurator.shell.allocation import pbs_as_sbatch_words, sbatch_words
 from configurator.shell.commands import Shell
 from configurator.shell.launch_line import Launched, NoLaunchFound, Start, Unresolved, Word
 from configurator.shell.state import GAP, Budget
@@ -16,21 +16,10 @@ from configurator.shell.variables import Variables
 
 MAX_ARGUMENTS = 999
 
-_SBATCH = re.compile(r"^#SBATCH[ \t]+(.{1,1000})", re.MULTILINE)
 # In a list, only spaces end a word: nobody quotes the | of a pipeline layout there.
 _LISTED_WORD = re.compile(
     r"""\#.*|((?:\\.|"(?:\\[\s\S]|[^"\\])*"|'[^']*'|\$\(\(.{0,200}?\)\)|[^\s\\])+)"""
 )
-
-
-def _sbatch_words(text: str) -> list[str]:
-    words = []
-    for line in _SBATCH.findall(text)[:200]:
-        try:
-            words += shlex.split(line, comments=True)
-        except ValueError:  # an open quote
-            words += line.split()
-    return words
 
 
 def _shell(path: Path, given: Mapping[str, str]) -> Shell:
@@ -58,7 +47,7 @@ def read_flags(path: Path, text: str, given: Mapping[str, str]) -> Launched:
 
 def _read(path: Path, text: str, given: Mapping[str, str]) -> tuple[Launched, Word | None]:
     """Return what a script launches, and the launcher's --node-rank."""
-    shell, sbatch = _shell(path, given), _sbatch_words(text)
+    shell, sbatch = _shell(path, given), sbatch_words(text)
     nodes = launch_line.count_of(sbatch, "--nodes")
     tasks_per_node = launch_line.count_of(sbatch, "--ntasks-per-node")
     all_tasks = nodes * tasks_per_node if type(nodes) is type(tasks_per_node) is int else None
@@ -88,7 +77,7 @@ def _read(path: Path, text: str, given: Mapping[str, str]) -> tuple[Launched, Wo
     command = max(commands, key=launch_line.megatron_score)
     start = commands[command]
     env = {name: value for name, value in start.env.items() if name not in set_by_slurm}
-    launched = launch_line.launched_by(command, env, sbatch)
+    launched = launch_line.launched_by(command, env, sbatch or pbs_as_sbatch_words(text))
 
     notes = [*shell.notes, *launched.notes]
     used = start.words[len(command) - len(launched.words) :]

@@ -38,7 +38,8 @@ from configurator.files.recipe_file import read_recipe
 from configurator.files.tables import csv_text, json_text
 from configurator.launchers import support_of
 from configurator.launchers.shell import quoted
-from configurator.planning.check import judge
+from configurator.planning.check import judge, recipe_fit
+from configurator.planning.fit import fit_text
 from configurator.planning.launch_estimate import init_refusals, start_warnings
 from configurator.recipes.kernels import kernel_warnings
 from configurator.recipes.schema import Recipe, release_named
@@ -46,7 +47,8 @@ from configurator.report.plan_data import estimate_data
 from configurator.report.tables import figure
 
 _EXIT_CODES = {"ok": 0, "failed": 1, "unreadable": 2}
-_RECIPE_KEYS = ("recipe", "format", "calibration", "launch.megatron", *HARDWARE_KEYS)
+_KEYS_OF_NO_FIELD = ("format", "calibration", "fork")
+_RECIPE_KEYS = ("recipe", *_KEYS_OF_NO_FIELD, "launch.megatron", *HARDWARE_KEYS)
 
 
 def run(arguments: Arguments) -> int:
@@ -153,7 +155,7 @@ def _check(
     try:
         if path_exists(file) and path.is_dir() and not path_exists(str(path / RECIPE_NAME)):
             raise InputError(f"{shown(file, 200)}: holds no {RECIPE_NAME}, and no job's folder.")
-        if not is_script(path) and all(x.path in ("format", "calibration") for x in settings):
+        if not is_script(path) and all(x.path in _KEYS_OF_NO_FIELD for x in settings):
             return _check_recipe(file, read_recipe(path), calibration)  # without Hydra's time
         job = _read(file, settings, places)
         recipe = standing_recipe("check", job, _RECIPE_KEYS)
@@ -175,8 +177,10 @@ def _check_recipe(
     problems, candidate = judge(recipe, calibration)
     result = {"file": file, "status": "failed" if problems else "ok", "problems": problems}
     if candidate:
+        fit = recipe_fit(candidate)
         notes = [*more_notes, *start_warnings(recipe), *support_notes(support_of(recipe))]
-        result |= {"name": candidate.name, **estimate_data(candidate), "notes": notes}
+        result |= {"name": candidate.name, **estimate_data(candidate)}
+        result |= {"fit": fit.verdict, "notes": [*notes, *fit.notes]}
     if not problems:
         return result, None
     # No layout helps with these.
@@ -196,7 +200,7 @@ def _row(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def _approval(result: dict[str, Any]) -> str:
-    fit = "fits tightly" if result["tight"] else "fits"
+    fit = fit_text(result["fit"], tight=result["tight"])
     verdict = (
         f"{shown(result['file'], 200)}: ok. {result['name']} is legal and {fit} "
         f"({result['peak_memory_gib']:.1f} GiB), {figure(result['step_seconds'])} s a step."

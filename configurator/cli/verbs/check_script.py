@@ -5,10 +5,10 @@ from typing import Any
 
 from configurator.cli.arguments import Setting
 from configurator.cost.calibration import Calibration
-from configurator.errors import InputError, shown
+from configurator.errors import InputError, listed, shown
 from configurator.launchers.shell import quoted
 from configurator.planning.check import judge_script
-from configurator.planning.launch_estimate import script_estimate
+from configurator.planning.fit import MAY_FIT, MAY_NOT_FIT, TOO_LARGE, Fit, fit_of, fit_text
 from configurator.planning.ranking import Candidate
 from configurator.planning.smallest_change import Change, smallest_change
 from configurator.report.plan_data import estimate_data, hardware_notes, layout_data
@@ -18,6 +18,12 @@ from configurator.review.flags import Values
 from configurator.review.imported import Imported
 from configurator.review.layout import gpus_of_one_replica
 from configurator.shell.launch_line import text_of
+
+_FIGURES_HOLD = {TOO_LARGE: "If it fitted", MAY_FIT: "If it fits"}
+_CANNOT_TELL = (
+    "cannot tell whether it fits: the estimate is too large, but it may fit through settings that "
+    "we do not know"
+)
 
 
 def _spelled(name: str, values: Values) -> str:
@@ -80,10 +86,49 @@ def _without_change(job: Imported, works: bool, tie_share: float) -> str:
     return f"No change of flags was found that works on {gpus} GPUs. {hint or 'Try more of them.'}"
 
 
-def _misses_narrowly(job: Imported, calibration: Calibration) -> bool:
-    found = script_estimate(job, calibration)
-    excess_gib = found.peak_memory_gib - job.recipe.cluster.rank_memory_gib
+def _misses_narrowly(candidate: Candidate) -> bool:
+    found = candidate._estimate
+    excess_gib = found.peak_memory_gib - candidate.recipe.cluster.rank_memory_gib
     return 0 < excess_gib <= found.with_headroom_gib - found.peak_memory_gib
+
+
+def _advice(
+    job: Imported, candidate: Candidate | None, fits: bool, calibration: Calibration
+) -> tuple[list[str], dict[str, Any] | None]:
+    """Return the smallest change as lines and as data. `fits` is by the estimate."""
+    try:
+        change = smallest_change(job, calibration)
+    except InputError as error:  # too many layouts to search
+        return [f"No change was looked for. {error}"], None
+    if change is None:
+        return [_without_change(job, fits, calibration.tie_share)], None
+    needs_fix = not fits or any(problem.fix for problem in job.flag_problems)
+    what = "fixes the rest" if change.job.problems else "works"
+    if candidate and not needs_fix:
+        what = f"is clearly faster, {candidate.step_seconds / change.candidate.step_seconds:.2f}x"
+    doubt = ", a tight fit" if change.candidate.tight else ""
+    if fit_of(change.candidate, change.job.memory_effects).verdict == MAY_NOT_FIT:
+        doubt = f", which {MAY_NOT_FIT}"
+    lines = [
+        f"The smallest change that {what}:",
+        *(f"  {step}" for step in _steps(job, change)),
+        f"Then: {_figures(change.candidate)}{doubt}",
+        *(x for x in change.job.bug_warnings if x not in job.bug_warnings),
+    ]
+    return lines, _change_data(job, change, "works" if needs_fix else "faster")
+
+
+def _notes(job: Imported, candidate: Candidate | None, fit: Fit | None) -> list[str]:
+    notes = [*job.bug_warnings, *job.notes, *job.check_notes]
+    if job.uncovered:
+        notes.append(f"The verdict does not cover {listed(job.uncovered)}: we lack their rules.")
+    if candidate and fit:
+        notes += [*fit.notes, *hardware_notes(candidate)]
+        if fit.verdict == TOO_LARGE and _misses_narrowly(candidate):
+            notes.append("It misses by less than the memory model's error, so it may just fit.")
+    if any(not x.is_known and x.cause.startswith("--") for x in job.memory_effects):
+        notes.append("If a fork adds flags, declare them in a file and give it as fork=FILE.")
+    return notes
 
 
 def check_script(
@@ -91,51 +136,37 @@ def check_script(
 ) -> tuple[dict[str, Any], str]:
     """Check a script, and return the result as data and as text."""
     problems, candidate = judge_script(job, calibration)
-    runs = candidate is not None and len(problems) == len(job.flag_problems)
-    notes = [*job.bug_warnings, *job.notes, *job.check_notes]
-    notes += hardware_notes(candidate) if candidate else ()
-    if candidate and _misses_narrowly(job, calibration):
-        notes.append("It misses by less than the memory model's error, so it may just fit.")
-    name = shown(file, 200)
+    fits = candidate is not None and len(problems) == len(job.flag_problems)
+    fit = fit_of(candidate, job.memory_effects) if candidate else None
+    if fit and fit.verdict == MAY_FIT:
+        problems = job.problems
+    status = "failed" if problems else "ok"
+    if fit and fit.needs_unknown_flags and not problems:
+        status, problems = "unreadable", [_CANNOT_TELL]
+    name, notes = shown(file, 200), _notes(job, candidate, fit)
     lines = [f"{name}: {problem}." for problem in problems]
-    if candidate and not problems:
-        lines.append(
-            f"{name}: ok. {candidate.name} is legal and fits{' tightly' * candidate.tight}."
-        )
     details = [describe_model(job.recipe), _job_line(job)]
-    if candidate:
-        details.append(f"{'As it is' if runs else 'If it fitted'}: {_figures(candidate)}")
-    needs_fix = not runs or any(problem.fix for problem in job.flag_problems)
-    goal = "works" if needs_fix else "faster"
-    try:
-        change = smallest_change(job, calibration)
-    except InputError as error:  # too many layouts to search
-        change, advice = None, [f"No change was looked for. {error}"]
-    else:
-        advice = [_without_change(job, runs, calibration.tie_share)]
+    if candidate and fit:
+        if not problems:
+            verdict = fit_text(fit.verdict, tight=candidate.tight)
+            lines.append(f"{name}: ok. {candidate.name} is legal and {verdict}.")
+        details.append(f"{_FIGURES_HOLD.get(fit.verdict, 'As it is')}: {_figures(candidate)}")
+    advice, change = _advice(job, candidate, fits, calibration)
     if change:
-        what = "fixes the rest" if change.job.problems else "works"
-        if candidate and goal == "faster":
-            what = (
-                f"is clearly faster, {candidate.step_seconds / change.candidate.step_seconds:.2f}x"
-            )
-        advice = [f"The smallest change that {what}:", *(f"  {x}" for x in _steps(job, change))]
-        advice.append(
-            f"Then: {_figures(change.candidate)}{', a tight fit' * change.candidate.tight}"
-        )
-        advice += [x for x in change.job.bug_warnings if x not in job.bug_warnings]
         keys = [str(setting) for setting in settings if setting.path != "format"]
         command = " ".join(map(quoted, [f"recipe={file}", *keys]))
         advice.append(f"For the fastest layout: configure {command}")
     result = {
         "file": file,
-        "status": "failed" if problems else "ok",
+        "status": status,
         "problems": problems,
         **({"name": candidate.name, **estimate_data(candidate)} if candidate else {}),
+        "fit": fit and fit.verdict,
+        "not_covered": list(job.uncovered),
         "notes": notes,
         "gpus": job.recipe.cluster.gpus,
         "gpu": job.recipe.cluster.gpu.name,
         "layout": layout_data(job.recipe) if candidate else None,
-        "change": change and _change_data(job, change, goal),
+        "change": change,
     }
     return result, "\n".join([*lines, *(f"  {line}" for line in (*details, *notes, *advice))])

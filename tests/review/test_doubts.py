@@ -1,0 +1,195 @@
+"""`check` gives no verdict on a job that it may have misread, and no firm one beyond its model."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from configurator.cost.calibration import shipped_calibration
+from configurator.errors import InputError
+from configurator.megatron.known_flags import flags_of_any_release
+from configurator.planning.check import judge_script
+from configurator.planning.fit import fit_of
+from configurator.review.flags import Unmodelled
+from configurator.review.memory_flags import EFFECTS
+from tests.support.launch_scripts import GPT, PP, imported, write_script
+
+pytestmark = pytest.mark.usefixtures("configure")
+
+CASES = Path(__file__).with_name("cases")
+NO_MASK = "--no-create-attention-mask-in-dataloader"
+NO_TOKENIZER = GPT.partition(" --tokenizer-type")[0]
+MANY_ACTIVATIONS = f"{GPT} --micro-batch-size 32"
+MUCH_STATE = f"{GPT} --hidden-size 8192"
+
+
+def checked(configure, *words):
+    code, out, _ = configure("check format=json", *words)
+    return code, json.loads(out)["files"][0]
+
+
+def candidate_of(job):
+    return judge_script(job, shipped_calibration()).candidate
+
+
+def fit(flags, *keys, entry="gpt"):
+    job = imported(write_script(flags, entry=entry), *keys)
+    return fit_of(candidate_of(job), job.memory_effects)
+
+
+def test_the_data_loaders_mask_counts_and_the_change_leaves_it_out(configure):
+    code, result = checked(configure, CASES / "long.sh")
+    assert (code, result["fit"]) == (1, "does not fit")
+    assert result["change"]["steps"] == [f"add {NO_MASK}"]
+    assert result["peak_memory_gib"] - result["change"]["peak_memory_gib"] == pytest.approx(
+        64, 0.01
+    )
+
+
+def test_only_the_stages_that_read_data_hold_the_mask():
+    def stages(more):
+        flags = f"{GPT} {PP} 4 --seq-length 32768 --max-position-embeddings 32768 {more}"
+        estimate = candidate_of(imported(write_script(flags)))._estimate
+        return [sum(stage.values()) for stage in estimate.stage_gib]
+
+    extra = [a - b for a, b in zip(stages(""), stages(NO_MASK), strict=True)]
+    assert extra == pytest.approx([2, 0, 0, 2])
+
+
+def test_a_job_that_ran_with_its_optimizer_on_the_host_fits():
+    job = imported(CASES / "offload.sh", "gpu=a100-80gb")
+    assert fit_of(candidate_of(job), job.memory_effects).verdict == "fits"
+
+
+@pytest.mark.slow
+def test_a_job_that_ran_with_a_capacity_factor_may_fit(configure):
+    code, out, _ = configure("check", CASES / "capacity.sh")
+    assert code == 0
+    assert "is legal and may fit, though the estimate is too large" in out
+    assert "less memory than estimated, through --moe-expert-capacity-factor" in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "verdict", "direction"),
+    [
+        (GPT, "fits", None),
+        (f"{GPT} --mlp-chunks-for-training 1", "fits", None),
+        (f"{GPT} --no-bias-swiglu-fusion --moe-expert-capacity-factor 2", "fits", None),
+        (f"{GPT} --mlp-chunks-for-training 4", "fits", "less"),
+        (f"{GPT} --fp32-residual-connection", "may not fit", "more"),
+        (f"{GPT} --house-kernel", "may not fit", "more or less"),
+        (f"{MANY_ACTIVATIONS} --mlp-chunks-for-training 4", "may fit", "less"),
+        (f"{MANY_ACTIVATIONS} --fp32-residual-connection", "does not fit", "more"),
+        (f"{MUCH_STATE} --mlp-chunks-for-training 4", "does not fit", "less"),
+    ],
+)
+def test_a_verdict_on_memory_is_firm_only_if_no_flag_could_reverse_it(flags, verdict, direction):
+    found = fit(flags)
+    assert found.verdict == verdict
+    told = [note.split(" memory")[0].removeprefix("It may need ") for note in found.notes]
+    assert told == ([direction] if direction else [])
+
+
+def test_every_flag_with_an_effect_is_one_of_megatrons():
+    known = flags_of_any_release()
+    assert [flag for flag in EFFECTS if flag not in known or known[flag].flag != flag] == []
+
+
+@pytest.mark.slow
+def test_a_job_that_could_fit_only_through_unknown_flags_gets_no_verdict(configure):
+    code, result = checked(configure, write_script(f"{MANY_ACTIVATIONS} --lean", entry="mine"))
+    assert (code, result["fit"], result["not_covered"]) == (2, "may fit", ["--lean"])
+    assert "cannot tell" in result["problems"][0]
+
+
+@pytest.mark.slow
+def test_a_script_that_may_fit_can_be_exported_and_its_recipe_says_the_same(configure):
+    script = write_script(f"{MANY_ACTIVATIONS} --mlp-chunks-for-training 4")
+    assert configure(f"export recipe={script} out=job").code == 0
+    code, result = checked(configure, "job/recipe.yaml")
+    assert (code, result["fit"]) == (0, "may fit")
+
+
+def test_an_undecided_choice_of_flags_is_asked_for():
+    with pytest.raises(InputError, match="give 1="):
+        imported(CASES / "choose.sh")
+    assert imported(CASES / "choose.sh", "1=brain").recipe.training.precision == "bf16"
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "--house-switch $MORE",
+        "--house-option on ${MORE}",
+        '--profile-ranks 0 "${MORE[@]}"',
+        "--data-path corpus $MORE",
+        "--data-path 0.3 a 0.7 b $MORE",
+    ],
+)
+def test_a_variable_that_may_hold_flags_is_asked_for(end):
+    with pytest.raises(InputError, match=r"flags may be in .*give MORE="):
+        imported(write_script(f"{GPT} {end}", entry="mine"))
+
+
+@pytest.mark.parametrize(
+    "end",
+    ["--data-path $A", "--data-path 0.3 $A 0.7 ${B}", "--data-path $A/x $A/y", "--house $A/log"],
+)
+def test_a_variable_that_holds_a_path_is_not(end):
+    script = write_script(f"{GPT.replace('--mock-data', '')} {end}", entry="mine")
+    assert imported(script).problems == []
+
+
+@pytest.mark.parametrize(
+    ("name", "task"), [("vlm.sh", "a vision model"), ("rl.sh", "reinforcement learning")]
+)
+def test_another_task_gets_no_verdict(configure, name, task):
+    code, _, err = configure("check", CASES / name)
+    assert (code, task in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "entry", "task"),
+    [
+        ("--lora-rank 8", "gpt", "adapters"),
+        ("--freeze_ViT", "gpt", "a vision model"),
+        ("--img-h 336", "mine", "a vision model"),
+        ("--dpo-beta 0.1", "mine", "preference training"),
+        ("", "qwen_vl", "a vision model"),
+        ("--audio-encoder whisper", "mine", "an audio model"),
+    ],
+)
+def test_another_task_is_recognised_by_its_flags_or_its_script(flags, entry, task):
+    with pytest.raises(InputError, match=task) as raised:
+        imported(write_script(f"{GPT} {flags}", entry=entry))
+    assert str(Unmodelled.of({})).removesuffix(".") in str(raised.value)
+
+
+@pytest.mark.parametrize("flags", ["--img-h 336", "--o-lora-rank 8", "--lora-rank 0", "--url x"])
+def test_a_flag_that_only_resembles_another_task_is_no_sign(flags):
+    assert imported(write_script(f"{GPT} {flags}")).recipe.model.architecture == "decoder"
+
+
+def test_a_second_length_does_not_make_a_t5_of_an_unknown_script():
+    with pytest.raises(InputError, match=r"give model\.architecture="):
+        imported(write_script(f"{GPT} --decoder-seq-length 512", entry="mine"))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--tokenizer-type HouseTokenizer --tokenizer-model llama3/mine.model",
+        "--patch-tokenizer-type Qwen2Tokenizer",
+        "--tokenizer-type Llama2Tokenizer --extra-vocab-size 293",
+    ],
+)
+def test_the_vocabulary_of_an_unknown_tokenizer_is_asked_for(flags):
+    script = write_script(f"{NO_TOKENIZER} {flags}", entry="mine")
+    with pytest.raises(InputError, match=r"give model\.vocab="):
+        imported(script)
+    job = imported(script, "model.vocab=70000")
+    assert (job.recipe.model.vocab, job.problems) == (70000, [])
+
+
+def test_a_stated_vocabulary_beats_a_tokenizer_that_nobody_named():
+    assert imported(write_script(f"{NO_TOKENIZER} --vocab-size 99000")).recipe.model.vocab == 99000
