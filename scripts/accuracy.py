@@ -1,4 +1,4 @@
-"""Score the shipped model against the runs in data/. --write updates docs/accuracy.md.
+"""Score the shipped model against the runs in data/. --write updates the docs' tables and plot.
 
 python scripts/accuracy.py [--write]
 """
@@ -28,8 +28,10 @@ from tuned import tuned_cases
 from configurator.cost.calibration import shipped_calibration
 from configurator.measurements.runs import Run
 
-PAGE = Path(__file__).parent.parent / "docs" / "accuracy.md"
-PLOT = PAGE.with_suffix(".png")
+ROOT = Path(__file__).parent.parent
+# A comment with a table's name marks its place in one of these.
+PAGES = (ROOT / "docs/cost-model.md", ROOT / "data/README.md")
+PLOT = ROOT / "docs/accuracy.png"
 TITLES = {
     "time": "Step time, mean error",
     "in_range": "Within their range",
@@ -181,7 +183,8 @@ def main() -> None:
         print(table)
         if write:
             place = re.compile(rf"(<!-- {name} -->\n\n)(\|.*\n)*")
-            PAGE.write_text(place.sub(rf"\g<1>{table}", PAGE.read_text()))
+            for page in PAGES:
+                page.write_text(place.sub(rf"\g<1>{table}", page.read_text()))
     if write:
         plot(left_out)
 

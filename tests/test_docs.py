@@ -1,4 +1,4 @@
-"""Every command and every Python block of the docs runs as printed."""
+"""The docs' commands and Python blocks run as printed, links resolve, and every key is listed."""
 
 import json
 import re
@@ -8,12 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from configurator.cli.arguments import VERBS
+from configurator.cli.keys import SELECTORS, config_key, path_fields
 from configurator.train.supervisor import free_port
 from tests.support.processes import ENV
 from tests.train.test_data import VOCABULARY, write_tokenizer
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OTHER_PAGES = [ROOT / "data/README.md", *sorted((ROOT / "examples").glob("*/README.md"))]
 # Commands outside console blocks, by their start, and who runs them or why nobody can.
 ELSEWHERE = {
     "python3 -m venv": "test_package.py",
@@ -36,6 +39,12 @@ def commands(page):
     """Each with the output that is printed below it."""
     form = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.M)
     return [found for block in blocks(page, "console") for found in form.findall(block)]
+
+
+def is_printed_as(output, printed):
+    """In the docs, a line of three dots stands for one or more lines that are left out."""
+    parts = re.split(r"^\.\.\.\n", printed, flags=re.M)
+    return re.fullmatch(r"(?:.*\n)+".join(map(re.escape, parts)), output)
 
 
 def write_printed_files(page):
@@ -74,7 +83,7 @@ def test_commands_run_as_printed(page, configure):
             done = subprocess.run(["bash", "-c", command], env=env, capture_output=True, text=True)
             code, *output = done.returncode, done.stdout, done.stderr
         assert code == ("exits with 1" in command), (command, *output)
-        assert not printed or printed == "".join(output)
+        assert not printed or is_printed_as("".join(output), printed), (command, *output)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda x: x.name)
@@ -91,7 +100,60 @@ def test_python_runs_as_printed(code):
     exec(code, {})
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "data/README.md"], ids=lambda x: x.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def anchors(page):
+    """Return the anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, *OTHER_PAGES], ids=lambda x: str(x.relative_to(ROOT)))
+def test_links_lead_to_files_and_headings(page):
+    def exists(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https:)([^)]+)\)", prose(page))
+    assert [link for link in links if not exists(link)] == []
+
+
+def test_the_readme_lists_every_page():
+    readme, *pages = PAGES
+    assert [page.name for page in pages if f"(docs/{page.name})" not in prose(readme)] == []
+
+
+def test_pages_that_the_source_names_exist():
+    folders = ("configurator", "recipes", "scripts")
+    sources = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    missing = [
+        (source.name, page)
+        for source in sources
+        for page in re.findall(r"(?<![\w/])docs/[\w-]+\.md", source.read_text(encoding="utf-8"))
+        if not (ROOT / page).exists()
+    ]
+    assert missing == []
+
+
+def names_in_tables(page):
+    rows = re.findall(r"^\|.*", prose(ROOT / "docs" / page), re.M)
+    return set(re.findall(r"`([\w.]+)[^`]*`", "\n".join(rows)))
+
+
+def test_the_reference_lists_every_command_and_key():
+    def listed_as(path):
+        if path.startswith("cluster.gpu."):
+            return path.removeprefix("cluster.gpu.")
+        spellings = {"launch.env": "env.NAME", "kernels.fp8_recipe": "fp8_recipe"}
+        return spellings.get(path) or config_key(path).removeprefix("training.")
+
+    keys = [listed_as(path) for path in path_fields() if not path.startswith("model.")]
+    assert {*VERBS, *SELECTORS, *keys} - names_in_tables("keys.md") == set()
+
+
+def test_the_reference_lists_every_field_of_a_model():
+    paths = [path.split(".") for path in path_fields() if path.startswith("model.")]
+    assert {name for path in paths for name in path[1:]} - names_in_tables("models.md") == set()

@@ -20,8 +20,8 @@ FOLDS = 8
 MOST_TIMES_SLOWER = 100  # than predicted; milliseconds read as seconds give about 1000
 # Shipped constants are known about this much better than before any measurement.
 FREEDOM = 0.3
-# The error that is left on a calibrated cluster, as a rule (docs/accuracy.md). It counts as so many
-# runs, so that a few lucky ones cannot narrow the range much further.
+# The error that is left on a calibrated cluster, as a rule (docs/cost-model.md). It counts as so
+# many runs, so that a few lucky ones cannot narrow the range much further.
 USUAL_ERROR, USUAL_ERROR_RUNS = 0.08, 4
 _DEVIATIONS_IN_RANGE = 1.28  # of a normal distribution, for its central 80%
 
@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
 
 
 def _folds(runs: Sequence[Run]) -> Column:
-    """Return each run's fold. Repeats of a run stay together: one would give the other away."""
+    """Return each run's cross-validation fold. Repeats of a run share a fold."""
     numbers: dict[Hashable, int] = {}
     distinct = [numbers.setdefault((run.job, run.layouts), len(numbers)) for run in runs]
     if len(numbers) < MIN_RUNS:
@@ -52,11 +52,11 @@ def _folds(runs: Sequence[Run]) -> Column:
 
 
 def implausibility(run: Run, predicted_seconds: float) -> str | None:
-    """Return what is wrong with a timed run's step, in words that follow its seconds."""
+    """Return why a run's step time cannot be right, as the end of a sentence, or None."""
     seconds, least_seconds = run.step_seconds or 0, step_seconds_at_peak(run.recipe)
     least_seconds /= 1 + (run.job.lora_rank > 0 or run.job.packed)  # they skip some of the FLOPs
     if seconds < least_seconds and not run.recipe.cluster.gpu.is_cpu:  # its peak is only nominal
-        return f"is less than the {least_seconds:.3g} s that the cards need at their peak"
+        return f"is less than the {least_seconds:.3g} s that the GPUs need at their peak"
     if seconds > MOST_TIMES_SLOWER * predicted_seconds:
         return f"is over {MOST_TIMES_SLOWER} times the predicted {predicted_seconds:.3g} s"
     return None

@@ -1,4 +1,4 @@
-"""A row of a run table as a job and a layout. docs/run-tables.md states the defaults."""
+"""A row of a run table as a job and a layout. docs/formats.md states the defaults."""
 
 import json
 from collections.abc import Callable
@@ -55,7 +55,7 @@ class Run:
     memory_rank: str = "max"
 
 
-def run_of(row: Row, card_named: Callable[[str], Cells] = shipped_gpu) -> Run:
+def run_of(row: Row, gpu_named: Callable[[str], Cells] = shipped_gpu) -> Run:
     """Return the run that a row describes, or raise `InputError` if there can be none."""
     cells = row.cells
     if row.error:
@@ -63,7 +63,7 @@ def run_of(row: Row, card_named: Callable[[str], Cells] = shipped_gpu) -> Run:
     for name in required(cells):
         if not cells.get(name):
             raise InputError(f"{name} is empty or 0, and has no default.")
-    recipe = _recipe(cells, card_named(cells["gpu"]))
+    recipe = _recipe(cells, gpu_named(cells["gpu"]))
     job = _job(cells, recipe)
     layouts = layouts_of(cells, recipe, job)
     outcome = {
@@ -103,7 +103,7 @@ def planned_run(name: str, recipe: Recipe) -> Run:
 
 
 def cells_of(recipe: Recipe) -> dict[str, Any]:
-    """The row that stands for a recipe, as far as a table has columns for it."""
+    """Return a recipe as a row of a run table, as far as the table has columns for it."""
     model, training, cluster, layout = recipe.model, recipe.training, recipe.cluster, recipe.layout
     planned = planned_run("", recipe)
     halved = "fp16" if training.precision == "fp16" else "bf16"
@@ -136,10 +136,10 @@ def _fields_without_columns(model: Model) -> str:
     return json.dumps(values, default=stored_fields)
 
 
-def _recipe(cells: Cells, card: Cells) -> Recipe:
+def _recipe(cells: Cells, gpu_fields: Cells) -> Recipe:
     model = model_of(cells)
     nodes = given(cells, "gpus", "gpus_per_node", "internode_gbps_per_gpu")
-    cluster = cluster_with({**card, **nodes})
+    cluster = cluster_with({**gpu_fields, **nodes})
     training = Training(
         seq=cells["seq"],
         decoder_seq=cells.get("decoder_seq") or -(-cells["seq"] // 4)

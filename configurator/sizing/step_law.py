@@ -1,7 +1,7 @@
 """Step Law: the best peak learning rate and batch for pretraining a decoder with AdamW.
 
 Li et al., "Predictable Scale: Part I" (arXiv:2503.04715). The ranges and the final rate are those
-of the runs in github.com/step-law/steplaw at 32a8f4c. docs/sizing.md has what we measured on them.
+of the runs in github.com/step-law/steplaw at 32a8f4c. docs/models.md has what we measured on them.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ NAME = "Step Law (arXiv:2503.04715)"
 FINAL_LR = 1e-5  # where the cosine decay of every run ends, whatever its peak
 
 
-class Span(NamedTuple):
+class CountRange(NamedTuple):
     low_billions: float
     high_billions: float
 
@@ -29,12 +29,12 @@ class Span(NamedTuple):
 
 class MeasuredRange(NamedTuple):
     models: str
-    parameters: Span  # without embeddings
-    tokens: Span
+    parameters: CountRange  # without embeddings
+    tokens: CountRange
 
 
-DENSE_RANGE = MeasuredRange("dense models", Span(0.2, 1.1), Span(4, 100))
-EXPERT_RANGE = MeasuredRange("expert models", Span(2.1, 2.2), Span(2, 20))
+DENSE_RANGE = MeasuredRange("dense models", CountRange(0.2, 1.1), CountRange(4, 100))
+EXPERT_RANGE = MeasuredRange("expert models", CountRange(2.1, 2.2), CountRange(2, 20))
 
 
 def applies_to(model: Model) -> bool:

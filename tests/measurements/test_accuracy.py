@@ -65,7 +65,7 @@ def test_accuracy_on_current_runs_does_not_fall_back(fitted):
 
 
 def test_the_fitted_figures_that_we_quote_are_those_of_the_data(fitted):
-    page = (ROOT / "docs/accuracy.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/cost-model.md").read_text(encoding="utf-8")
     assert ranges() in page
     for found in fitted.values():
         lines = markdown([], fitted_cells(found).values()).splitlines()[2:]
