@@ -24,6 +24,8 @@ from configurator.files.reading import path_exists, user_path
 
 VERBS = ("check", "update", "diff", "export", "predict", "calibrate", "train", "convert", "tune")
 VERBS_WITH_FILES = ("check", "update", "diff")
+# The key that a bare path was probably meant for, where that is not `recipe`.
+_MAIN_KEYS = {"convert": "checkpoint", "predict": "logs", "calibrate": "logs"}
 MAX_VALUE_LENGTH = 100_000
 _FLAGS_WITH_VALUES = ("--cfg", "--package", "--config-dir", "--config-path", "--config-name")
 FLAGS = (*_FLAGS_WITH_VALUES, "--multirun", "--run", "--resolve", "--info", "--help", "--version")
@@ -42,7 +44,7 @@ _ITEM = re.compile(r"""\s*('(?:\\'|[^'])*'|"(?:\\"|[^"])*"|[^,]*)\s*,""")
 
 
 def unquoted(text: str) -> str:
-    """Text without the quotes that Hydra's users put around it where it is awkward."""
+    """Return the text without the quotes that Hydra's grammar allows around a value."""
     quoted = re.fullmatch(r"""(['"])((?:\\\1|(?!\1).)*)\1""", text, re.DOTALL)
     return quoted[2].replace(f"\\{quoted[1]}", quoted[1]) if quoted else text
 
@@ -160,19 +162,29 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
         elif arguments.verb is None and word in VERBS:
             arguments.verb = word
         else:
-            hint = f"Write recipe={shown(word)}." if arguments.verb else suggestion(word, VERBS)
-            raise InputError(f"{shown(word)} is neither key=value nor a verb. {hint}")
+            hint = _hint_for_word(word, arguments.verb)
+            raise InputError(f"{shown(word)} is neither key=value nor a command. {hint}")
     has_search_path = any(word.startswith("hydra.searchpath=") for word in keys)
     for word in keys:
         _add(arguments.settings, setting_of(word, arguments.places, may_be_foreign=has_search_path))
     for setting in arguments.settings:
         verbs = [verb for verb, paths in VERB_OPTIONS.items() if setting.path in paths]
         if verbs and arguments.verb not in verbs:
-            hint = " A plan's length is set by tokens=." * (setting.path == "steps")
+            hint = " A plan's length is set by tokens=." if setting.path == "steps" else ""
             raise InputError(
                 f"{shown(setting)} goes only with configure {' or '.join(verbs)}.{hint}"
             )
     return arguments
+
+
+def _hint_for_word(word: str, verb: str | None) -> str:
+    if word == "help":
+        return f"See configure {f'{verb} ' if verb else ''}--help."
+    if verb:
+        return f"Write {_MAIN_KEYS.get(verb, 'recipe')}={shown(word)}."
+    if word == "plan":
+        return "Planning needs no command, as in: configure model=gpt3 size=7 gpus=64"
+    return suggestion(word, VERBS)
 
 
 def _take_flag(arguments: Arguments, word: str, rest: deque[str]) -> None:
@@ -235,7 +247,7 @@ def _add(settings: list[Setting], setting: Setting) -> None:
 
 
 def only_these_keys(verb: str, settings: Sequence[Setting], paths: Sequence[str]) -> None:
-    """A path that ends in a dot allows a whole section."""
+    """Raise for a setting that is not in `paths`. A path that ends in a dot allows its section."""
     for setting in settings:
         if not any(
             setting.path == p or (p[-1] == "." and setting.path.startswith(p)) for p in paths

@@ -59,11 +59,13 @@ def shipped_option(group: str, name: str, folders: Sequence[Path] = ()) -> str:
         files = (file for x in folders for file in (user_path(str(x)) / group).glob("*"))
         if names := ", ".join(sorted(x.stem for x in files if x.suffix in YAML_SUFFIXES)):
             raise InputError(f"{error} Your own: {shown(names, 200)}.") from None
+        if group == "gpu" and name.isdecimal():
+            raise InputError(f"{error} For the number of GPUs, write gpus={shown(name)}.") from None
         raise
 
 
 def _model_name(name: str) -> str:
-    """A known name wins over a folder, which `./name` means."""
+    """Return a preset, a family or a path. A known name wins; `./name` means the folder."""
     if "/" not in name and not name.lower().endswith(".json"):
         try:
             return match_name("model", name, [*FAMILIES, *PRESET_FAMILIES])

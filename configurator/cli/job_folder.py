@@ -90,7 +90,9 @@ def compare_with_recipe(path: Path) -> Comparison:
             continue
         is_compared = True
         if edited := [x for x in kept if x in group.differences]:
-            notes.append(f"Kept: your {', '.join(edited)}, which the recipe does not lead to.")
+            notes.append(
+                f"Kept: your {', '.join(edited)}, which differs from what the recipe gives."
+            )
             others = {x: lines for x, lines in group.differences.items() if x not in kept}
             group = group._replace(differences=others)
             if name in kept and _lists_flags(folder / name):
@@ -198,7 +200,7 @@ def _file_differences(path: Path, expected: Content) -> list[str]:
 
 
 def _is_as_written(folder: Path, name: str) -> bool:
-    """Whether nobody edited or deleted the file. Another release may never have written it."""
+    """Return whether nobody edited or deleted the file. An older release may not write it."""
     if path_exists(str(folder / name)):
         return not is_edited(folder, name, since_written=True)
     return not is_in_manifest(folder, name)
@@ -243,7 +245,7 @@ def _release_note(folder: Path, group: _Group, recipe: Recipe) -> str:
 
 
 def _without_fixes(path: Path, recipe: Recipe) -> str:
-    """Warn of a job from before we carried fixes for Megatron."""
+    """Return a warning if a Megatron job was written without our fixes, or else nothing."""
     texts = bundled_texts(path).values() if path.name == BUNDLE_NAME else [text_or_empty(path)]
     needs_them = recipe.launch.engine in ("megatron-lm", "bridge") and path.name != SBATCH_NAME
     if not needs_them or any(FIXES_FOLDER in text for text in texts):

@@ -5,9 +5,7 @@ import errno
 import gc
 import importlib
 import sys
-import textwrap
 from collections.abc import Sequence
-from pathlib import Path
 
 from hydra.types import RunMode
 from omegaconf import OmegaConf
@@ -15,13 +13,12 @@ from omegaconf import OmegaConf
 from configurator.cli import completion
 from configurator.cli.arguments import Arguments, Setting, parse_arguments
 from configurator.cli.compose import Loader, compose, run_with_callbacks
+from configurator.cli.help import help_text
 from configurator.cli.job_settings import job_of
 from configurator.cli.overrides import COMPARED, override_of
 from configurator.cli.streams import complain, drop_unwritable_output, prepare_streams
 from configurator.cli.verbs import plan
 from configurator.errors import ConfiguratorError, InputError
-from configurator.recipes.catalog import FAMILIES, PRESET_FAMILIES
-from configurator.recipes.hardware import shipped_names
 
 # Module and function. A verb's module is imported only when it is used, for a quick start.
 _VERBS = {
@@ -66,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: Arguments) -> int:
     flags = arguments.flags
     if "--help" in flags:
-        print(_help_text())
+        print(help_text(arguments.verb))
         return 0
     if "--version" in flags:
         from importlib.metadata import version  # slow to import
@@ -75,7 +72,7 @@ def _run(arguments: Arguments) -> int:
         return 0
     modes = [x for x in ("--multirun", "--run", "--cfg", "--info") if x in flags]
     if len(modes) + bool(arguments.verb) > 1:
-        raise InputError("-m, --run, --cfg and --info go neither together nor with a verb.")
+        raise InputError("Use only one of -m, --run, --cfg, --info and a command such as check.")
     if (flag := next((x for x in ("--resolve", "--package") if x in flags), None)) and (
         "--cfg" not in flags
     ):
@@ -117,16 +114,3 @@ def _plan_or_compare(arguments: Arguments) -> int:
     from configurator.cli.verbs import scaling
 
     return scaling.run(arguments)
-
-
-def _help_text() -> str:
-    def listed(title: str, names: Sequence[str]) -> str:
-        return textwrap.fill(f"{title}: {', '.join(names)}", 96, subsequent_indent="  ")
-
-    lists = [
-        listed("Families", list(FAMILIES)),
-        listed("Presets", list(PRESET_FAMILIES)),
-        listed("GPUs", shipped_names("gpu")),
-        listed("Clusters", shipped_names("cluster")),
-    ]
-    return "\n".join([Path(__file__).with_name("help.txt").read_text(encoding="utf-8"), *lists])

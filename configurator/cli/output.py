@@ -38,7 +38,7 @@ def output_of(config: dict[str, Any]) -> Output:
 
         require_plotting()
     if config.get("objective") == "cost" and "price" not in config:
-        raise InputError("objective=cost needs price=, that of one GPU for an hour.")
+        raise InputError("objective=cost needs price=, the price of one GPU-hour.")
     folder = user_path(config["out"]) if "out" in config else None
     return Output(
         folder=folder,

@@ -23,7 +23,7 @@ from configurator.planning.differences import LAYOUT, Differences
 from configurator.planning.ranking import Candidate, Plan
 from configurator.planning.updating import request_for
 from configurator.report.recipe_diff import value_text
-from configurator.report.tables import figure, percent
+from configurator.report.tables import approximate, percent
 
 _MOST_FIELDS_SHOWN = 12
 _LEAST_GAIN = 0.001
@@ -67,14 +67,14 @@ def _findings(standing: Standing, folder: Path) -> Findings:
     if found:
         notes.append(
             "Nothing was edited, but this release or machine would plan it differently: "
-            f"{'; '.join(departure_lines(found))}. Plan it again to take that."
+            f"{'; '.join(departure_lines(found))}. Plan it again to get that result."
         )
     request = standing.job.request
     problems, own = judge(standing.recipe, request.calibration)
     if problems or own is None:  # `check` reports them
         return Findings(notes=notes)
     if standing.request_changed and (days := days_if_late(request, Plan((own,), 1))):
-        late = f"it takes {figure(days)} days, and its request now has days={request.days:g}"
+        late = f"it takes {approximate(days)} days, and its request now has days={request.days:g}"
         return Findings([f"{shown(folder / RECIPE_NAME, 200)}: {late}"], notes)
     return Findings(notes=[*notes, *_faster_layout(standing, own, update)])
 
@@ -116,9 +116,9 @@ def _faster_layout(standing: Standing, own: Candidate, update: str) -> list[str]
     gain = own.step_seconds / plan.best.step_seconds - 1 if plan else 0
     if plan is None or gain < _LEAST_GAIN:
         return []
-    advice = f"`{update}{' overwrite=true' if standing.has_same_inputs else ''}` takes it"
+    advice = f"`{update}{' overwrite=true' if standing.has_same_inputs else ''}` switches to it"
     if LAYOUT in standing.stored.kept or standing.layout_edited:
-        advice = "This one was chosen, so it stays"
+        advice = "The current layout was chosen by hand or by tuning, so it stays"
     elif gain <= request.calibration.tie_share:
-        advice = "That is too close to be told apart, so this one stays"
+        advice = "That is too close to tell apart, so the current layout stays"
     return [f"{plan.best.name} now ranks first, and is predicted {percent(gain)} faster. {advice}."]

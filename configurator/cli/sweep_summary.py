@@ -17,7 +17,7 @@ from configurator.report import REPORT_NAME
 from configurator.report.explanation import explanation_text
 from configurator.report.plan_data import WrittenPlan, plan_document, plan_rows
 from configurator.report.plan_text import memory_cell
-from configurator.report.tables import figure, rounded, short_count, table_text
+from configurator.report.tables import approximate, figure, rounded, short_count, table_text
 from configurator.sizing.counts import parameters
 
 SUMMARY_NAME = "summary.csv"
@@ -114,9 +114,9 @@ def _totals(outcomes: Sequence[Outcome]) -> dict[str, float]:
 
 def _totals_text(outcomes: Sequence[Outcome], totals: dict[str, float]) -> str:
     planned = sum(not outcome.exit_code for outcome in outcomes)
-    cost = f", at a cost of {figure(totals['cost'])}" if "cost" in totals else ""
+    cost = f", at a cost of {approximate(totals['cost'])}" if "cost" in totals else ""
     return (
-        f"In all: {figure(totals['gpu_hours'])} GPU-hours{cost}, for the {planned} of "
+        f"Total: {approximate(totals['gpu_hours'])} GPU-hours{cost}, for the {planned} of "
         f"{len(outcomes)} jobs that have a plan."
     )
 
@@ -125,17 +125,17 @@ def _best_text(best: Outcome) -> str:
     if isinstance(best.result, ConfiguratorError):
         return "No job that was tried has a plan."
     return (
-        f"The best that was tried: {best.label}, with {best.objective} "
-        f"{figure(best.objective_value)}, in {best.result.folder}"
+        f"Best job tried: {best.label}, with {best.objective} "
+        f"{approximate(best.objective_value)}, in {best.result.folder}"
     )
 
 
 def _where_text(outcomes: Sequence[Outcome], parent: Path, names: Sequence[str]) -> str:
     folders = [x.result.folder for x in outcomes if isinstance(x.result, WrittenPlan)]
     if all(folder.parent == parent for folder in folders):
-        return f"A folder for each job, and {' and '.join(names)}, are in {parent}"
+        return f"Wrote {', '.join(names)} and a folder for each job to {parent}"
     files = " and ".join(str(parent / name) for name in names)
-    return f"Each job is in its own out. See {files}"
+    return f"Wrote each job to its own out folder, and the summary to {files}"
 
 
 def _document(outcome: Outcome) -> dict[str, Any]:
@@ -183,6 +183,6 @@ def _cells(written: WrittenPlan) -> dict[str, str]:
         "step s": figure(best.step_seconds),
         "tokens/s": short_count(best.tokens_per_second),
         "MFU": f"{best.mfu:.0%}",
-        "days": figure(written.days(best)),
-        "GPU-hours": figure(written.point(best).gpu_hours or 0),
+        "days": approximate(written.days(best)),
+        "GPU-hours": approximate(written.point(best).gpu_hours or 0),
     }

@@ -14,7 +14,8 @@ _FFNS = {layers.DENSE: "dense FFN", layers.EXPERTS: "experts"}
 
 def _mixer_name(model: Model, kind: LayerKind) -> str:
     if kind.mixer == layers.WINDOW:
-        return f"{'chunks' if model.chunked_window else 'window'} of {model.sliding_window}"
+        name = "chunked" if model.chunked_window else "sliding-window"
+        return f"{name} attention ({model.sliding_window} tokens)"
     if kind.mixer != layers.ATTENTION:
         return "Mamba-2" if kind.mixer == layers.MAMBA else "gated delta net"
     if model.latent_attention:
@@ -28,7 +29,7 @@ def _kind_name(model: Model, kind: LayerKind) -> str:
 
 
 def layer_lines(model: Model) -> list[str]:
-    """Return a line on the kinds of layer, or none for a model without extensions."""
+    """Return a line that counts each kind of layer, or none for a plain transformer."""
     if not model.has_extensions:
         return []
     counts = Counter(_kind_name(model, kind) for kind in layer_kinds(model))
@@ -40,18 +41,18 @@ def layer_lines(model: Model) -> list[str]:
 
 
 def mtp_stage(recipe: Recipe) -> int | None:
-    """Return the stage that has the prediction layers, counted from 0."""
+    """Return the stage that has the multi-token prediction layers, counted from 0."""
     layout = recipe.layout
     return layout.pp - 1 - layout.mtp_before_loss if recipe.model.mtp_layers else None
 
 
 def split_lines(recipe: Recipe) -> list[str]:
-    """Return a line on how unlike layers are split, or none where there is nothing to tell."""
+    """Return a line on an uneven pipeline split, for a model with several kinds of layer."""
     if not recipe.model.has_extensions or is_even(recipe.chunk_layers):
         return []
-    stages = " ".join(str(sum(rank)) for rank in recipe.chunk_layers)
-    line = f"The stages of #1 have {stages} layers."
+    stages = ", ".join(str(sum(rank)) for rank in recipe.chunk_layers)
+    line = f"The pipeline stages of #1 have {stages} layers."
     if recipe.model.mtp_layers:
-        place = "last but one" if recipe.layout.mtp_before_loss else "last"
-        line += f" The {place} also has the prediction layers."
+        place = "second to last" if recipe.layout.mtp_before_loss else "last"
+        line += f" The {place} also runs multi-token prediction."
     return [line]

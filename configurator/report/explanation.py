@@ -1,4 +1,4 @@
-"""`explain=true`: where memory and time go, what was removed, and what the rivals pay for."""
+"""`explain=true`: where memory and time go, what was ruled out, and why the runners-up lose."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from configurator.engines.megatron_saving import save_host_gib_of
 from configurator.planning.explaining import Census, Explanation
 from configurator.planning.ranking import Candidate
 from configurator.report.architecture import mtp_stage
-from configurator.report.tables import figure, percent, rounded, table_text
+from configurator.report.tables import approximate, figure, percent, rounded, table_text
 
 TIME_ITEMS = {
     "matmul": "GEMMs",
@@ -28,28 +28,28 @@ NOTICEABLE_SHARE = 0.001  # of the step
 
 
 def compared(rival: Candidate, best: Candidate) -> str:
-    """One sentence, of which `rival` is the subject."""
+    """Return how `rival` compares with `best`, as a sentence that lacks its subject."""
     theirs, ours = rival._estimate.seconds, best._estimate.seconds
     # Stragglers are a share of all the rest, and so never a cause.
     changes = sorted((theirs[x] - ours[x], TIME_ITEMS[x]) for x in ours if x != "stragglers")
     least = NOTICEABLE_SHARE * best.step_seconds
-    paid = [f"{figure(x)} s for {what}" for x, what in changes[:-3:-1] if x > least]
-    saved = [f"{figure(-x)} s on {what}" for x, what in changes[:2] if -x > least]
-    trades = [f"{verb} {' and '.join(x)}" for verb, x in (("pays", paid), ("saves", saved)) if x]
+    paid = [f"{figure(x)} s more on {what}" for x, what in changes[:-3:-1] if x > least]
+    saved = [f"{figure(-x)} s less on {what}" for x, what in changes[:2] if -x > least]
+    trades = [" and ".join(x) for x in (paid, saved) if x]
     gap = rival.step_seconds / best.step_seconds - 1
     verdict = f"is {percent(abs(gap))} {'slower' if gap > 0 else 'faster'}"
     if abs(gap) < NOTICEABLE_SHARE:
         verdict = "is as fast"
     fill = rival.peak_memory_gib / rival.recipe.cluster.rank_memory_gib
-    memory = f"needs {rival.peak_memory_gib:.1f} GiB against {best.peak_memory_gib:.1f}"
+    memory = f"It needs {rival.peak_memory_gib:.1f} GiB instead of {best.peak_memory_gib:.1f}"
     if rival.tight:
-        memory += f", a tight {fill:.1%} of what there is"
+        memory += f", a tight fit at {fill:.0%} of the limit"
     if not trades:
-        return f"{verdict}: it {memory}."
-    # Where layers differ, so does the work of the two stages that are compared.
+        return f"{verdict}. {memory}."
+    # With several kinds of layer, the slowest stages of two layouts do different work.
     has_pipeline = max(rival.layout.pp, best.layout.pp) > 1
     who = "its slowest stage" if has_pipeline and best.recipe.model.has_extensions else "it"
-    return f"{verdict}: {who} {', and '.join(trades)}; it {memory}."
+    return f"{verdict}: {who} spends {', but '.join(trades)}. {memory}."
 
 
 def rival_sentences(explanation: Explanation, best: Candidate) -> list[str]:
@@ -62,22 +62,34 @@ def free_choice_sentence(explanation: Explanation, best: Candidate) -> str | Non
     if free is None:
         return None
     if free.name == best.name:
-        return "Without the pins, the same layout wins."
-    return f"Without the pins {free.name} wins, which {compared(free, best)}"
+        return "With every layout key on auto, the same layout wins."
+    return f"With every layout key on auto, {free.name} wins. It {compared(free, best)}"
+
+
+def count_text(census: Census, count: int) -> str:
+    """Return a count of layouts, rounded where the census is made from a sample."""
+    return f"{count:,}" if census.is_exact or count < 1000 else approximate(count)
+
+
+def census_title(census: Census) -> str:
+    about = "" if census.is_exact else "about "
+    total, left = (about + count_text(census, x) for x in (census.combinations, census.fitting))
+    return f"Of {total} combinations of the layout keys, {left} are legal and fit"
+
+
+def ruled_out(census: Census) -> list[tuple[int, str]]:
+    """Return how many combinations each rule removed, with an example of it. Memory comes last."""
+    by_rule = [(x.layouts, x.example) for x in census.removals]
+    return [x for x in (*by_rule, (census.too_large, "legal, but does not fit in memory")) if x[0]]
 
 
 def census_text(census: Census) -> str:
-    about = "" if census.is_exact else "about "
     rows = [
-        {"removed": f"{x.layouts:,}", "by": x.rule, "for example": x.example}
-        for x in census.removals
+        {"ruled out": count_text(census, count), "example of the reason": reason}
+        for count, reason in ruled_out(census)
     ]
-    rows.append(
-        {"removed": f"{census.too_large:,}", "by": "memory", "for example": "legal, but too large"}
-    )
-    total, left = (f"{about}{count:,}" for count in (census.combinations, census.fitting))
-    title = f"Of {total} combinations of the axes, {left} are legal and fit:"
-    return f"{title}\n{table_text(rows, left=['by', 'for example'])}"
+    table = [table_text(rows, left=["example of the reason"])] if rows else []
+    return "\n".join([f"{census_title(census)}.", *table])
 
 
 def _memory_text(best: Candidate) -> str:
@@ -89,11 +101,12 @@ def _memory_text(best: Candidate) -> str:
         for number, (stage, chunks) in enumerate(stages)
     ]
     room = best.recipe.cluster.rank_memory_gib
-    text = f"Memory of {best.name}, in GiB of {room:.1f} for each rank:\n{table_text(rows)}"
+    text = f"Memory of {best.name}, in GiB per rank (limit {room:.1f}):\n{table_text(rows)}"
     if save_gib := save_host_gib_of(best.recipe):
         node_gib = best.recipe.cluster.node_memory_gib
         text += (
-            f"\nA save takes up to {save_gib:.1f} of a node's {node_gib:.0f} GiB of host memory."
+            f"\nSaving a checkpoint takes up to {save_gib:.1f} of a node's {node_gib:.0f} GiB of "
+            "host memory."
         )
     return text
 
@@ -102,17 +115,18 @@ def _time_text(best: Candidate) -> str:
     longest_first = sorted(best._estimate.seconds.items(), key=lambda item: -item[1])
     rows = [
         {
-            "on": TIME_ITEMS[item],
-            "s": figure(seconds),
+            "spent on": TIME_ITEMS[item],
+            "seconds": figure(seconds),
             "share": f"{seconds / best.step_seconds:.1%}",
         }
         for item, seconds in longest_first
         if seconds >= NOTICEABLE_SHARE / 2 * best.step_seconds
     ]
     title = (
-        f"Its step of {figure(best.step_seconds)} s, with traffic counted where nothing hides it:"
+        f"Its step takes {figure(best.step_seconds)} s. Traffic counts only where it does not "
+        "overlap with compute."
     )
-    return f"{title}\n{table_text(rows, left=['on'])}"
+    return f"{title}\n{table_text(rows, left=['spent on'])}"
 
 
 def explanation_text(explanation: Explanation, best: Candidate) -> str:

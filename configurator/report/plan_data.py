@@ -58,7 +58,7 @@ class WrittenPlan:
 
     @property
     def counted_size(self) -> dict[str, int]:
-        """What `size` counts, where that is not every parameter."""
+        """The parameters without embeddings, where that is what `size` counts."""
         count = non_embedding_parameters(self.recipe.model)
         return {} if self.sizing == BANDS else {"non_embedding_parameters": count}
 
@@ -76,7 +76,7 @@ class WrittenPlan:
         return candidate.days if self.stated_rate_days is None else self.stated_rate_days
 
     def costs(self, candidate: Candidate) -> dict[str, float]:
-        """Only where a price was given."""
+        """Return the GPU-hours and the cost, or nothing if no price was given."""
         point = self.point(candidate)
         figures = {"gpu_hours": point.gpu_hours, "cost": point.cost}
         return {} if self.price is None else {key: rounded(x or 0) for key, x in figures.items()}
@@ -88,14 +88,14 @@ def is_measured(candidate: Candidate) -> bool:
 
 def hardware_notes(candidate: Candidate) -> list[str]:
     if candidate.recipe.cluster.gpu.is_cpu:
-        return ["Times on a CPU are rough guesses. Memory is each rank's share of the machine's."]
+        return ["Times on a CPU are rough guesses. The ranks share this machine's memory equally."]
     recipe = candidate.recipe
     lacking = f"on {recipe.cluster.gpu.name}"
     if not recipe.launch.runs_megatron:
         lacking = f"of engine={recipe.launch.engine}"
     note = (
         f"There are no measurements {lacking}, so times are extrapolated. "
-        "configure calibrate fits them to a few runs of yours."
+        "To improve them, run configure calibrate on a few of your logs."
     )
     notes = [] if is_measured(candidate) else [note]
     return [*notes, *candidate._estimate.calibration.feature_notes(recipe)]

@@ -26,7 +26,7 @@ def _figures(record: Record) -> str:
 
 @contextlib.contextmanager
 def progress_display(steps_done: int, last_step: int) -> Iterator[Callable[[Record], None]]:
-    """Gives the function to call after each step."""
+    """Show training progress. Yield the function to call after each step."""
 
     def print_line(record: Record) -> None:
         print(f"step {record['step']}/{last_step}  {_figures(record)}", flush=True)
@@ -67,7 +67,7 @@ def progress_display(steps_done: int, last_step: int) -> Iterator[Callable[[Reco
 
 @contextlib.contextmanager
 def bytes_display(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Gives the function to call with each further count of bytes. A log gets nothing."""
+    """Show a bar of bytes on a terminal. Yield the function that advances it by a count."""
     if not sys.stdout.isatty():
         yield lambda _: None
         return

@@ -15,11 +15,11 @@ from configurator.planning.scaling import ScalingPoint
 from configurator.recipes.schema import Recipe
 from configurator.report.plan_data import estimate_data
 from configurator.report.plan_text import memory_cell
-from configurator.report.tables import figure, rounded, short_count, table_text
+from configurator.report.tables import approximate, rounded, short_count, table_text
 
 _VERDICTS = {
     "yes": "Checkpoints carry over",
-    "with_steps": "Checkpoints carry over, but not by themselves",
+    "with_steps": "Checkpoints carry over, with an extra step",
     "no": "Checkpoints do not carry over",
     "unknown": "Checkpoints may not carry over",
 }
@@ -80,7 +80,7 @@ def diff_text(diff: RecipeDiff) -> str:
 def _prediction_rows(diff: RecipeDiff) -> Iterator[dict[str, str]]:
     old, new = diff.before.candidate, diff.after.candidate
     for title, key, value_of in _FIGURES:
-        text_of = short_count if key == "tokens_per_second" else figure
+        text_of = short_count if key == "tokens_per_second" else approximate
         before, after = (
             "-" if x is None else memory_cell(x) if "memory" in key else text_of(value_of(x))
             for x in (old, new)
@@ -94,7 +94,7 @@ def _notes(diff: RecipeDiff) -> Iterator[str]:
         yield from (f"The {name} recipe cannot run: {problem}." for problem in verdict.problems)
     old, new = diff.before.candidate, diff.after.candidate
     if old and new and 0 < abs(new.step_seconds / old.step_seconds - 1) <= diff.tie_share:
-        yield f"Step times within {diff.tie_share:.0%} are too close to be told apart."
+        yield f"Step times within {diff.tie_share:.0%} are too close to tell apart."
     verdict_name, reasons = diff.checkpoints
     yield ": ".join(filter(None, [_VERDICTS[verdict_name], "; ".join(reasons)])) + "."
 

@@ -8,9 +8,10 @@ from configurator.recipes.schema import Cluster
 from configurator.report.explanation import explanation_text
 from configurator.report.plan_data import WrittenPlan, plan_document
 from configurator.report.plan_text import describe_model, memory_cell
-from configurator.report.tables import figure, rounded, short_count, table_text
+from configurator.report.tables import approximate, figure, rounded, short_count, table_text
 from configurator.sizing.counts import parameters
 
+EFFICIENCY_NOTE = "Efficiency is throughput per GPU, relative to the smallest cluster of that GPU."
 _TEXTS = ("gpu", "node", "layout")
 
 
@@ -20,7 +21,7 @@ class Scaling(NamedTuple):
 
     @property
     def notes(self) -> list[str]:
-        """What holds for every plan is said once."""
+        """The plans' notes and problems. A note that all plans share comes once, first."""
         own = [
             [*(plan.notes if plan else ()), *filter(None, [x.problem])]
             for x, plan in zip(*self, strict=True)
@@ -33,8 +34,8 @@ class Scaling(NamedTuple):
         ]
 
 
-def have_namesakes(points: Sequence[ScalingPoint]) -> bool:
-    """Return whether GPU and count are too little to tell the clusters apart."""
+def differ_only_in_node(points: Sequence[ScalingPoint]) -> bool:
+    """Return whether two of the clusters have the same GPU and the same count of it."""
     return len({(x.cluster.gpus, x.cluster.gpu.name) for x in points}) < len(points)
 
 
@@ -44,8 +45,10 @@ def node_text(cluster: Cluster) -> str:
 
 
 def _labels(points: Sequence[ScalingPoint]) -> list[str]:
-    is_ambiguous, clusters = have_namesakes(points), (point.cluster for point in points)
-    return [f"{x.gpus} x {x.gpu.name}" + f" ({node_text(x)})" * is_ambiguous for x in clusters]
+    clusters = [point.cluster for point in points]
+    if differ_only_in_node(points):
+        return [f"{x.gpus} x {x.gpu.name} ({node_text(x)})" for x in clusters]
+    return [f"{x.gpus} x {x.gpu.name}" for x in clusters]
 
 
 def scaling_rows(scaling: Scaling) -> list[dict[str, Any]]:
@@ -92,27 +95,27 @@ def _table_row(point: ScalingPoint, with_node: bool) -> dict[str, Any]:
         "memory GiB": memory_cell(best),
         "step s": figure(best.step_seconds),
         "MFU": f"{best.mfu:.0%}",
-        "days": figure(point.days or 0),
-        "GPU-hours": figure(point.gpu_hours or 0),
+        "days": approximate(point.days or 0),
+        "GPU-hours": approximate(point.gpu_hours or 0),
         "efficiency": f"{point.efficiency:.0%}",
     }
-    return row | ({} if point.cost is None else {"cost": figure(point.cost)})
+    return row | ({} if point.cost is None else {"cost": approximate(point.cost)})
 
 
 def print_scaling(scaling: Scaling) -> None:
     plans = [plan for plan in scaling.plans if plan]
-    with_node = have_namesakes(scaling.points)
+    with_node = differ_only_in_node(scaling.points)
     rows = [_table_row(point, with_node) for point in scaling.points]
     one_model = len({parameters(plan.recipe.model) for plan in plans}) == 1
     titles = [x for x in max(rows, key=len) if x != "parameters" or not one_model]
     training = plans[0].recipe.training
-    lines = [describe_model(plans[0].recipe)] * one_model
+    lines = [describe_model(plans[0].recipe)] if one_model else []
     lines += [
         f"Assumes seq {training.seq} and {short_count(training.tokens)} tokens, without restarts",
         "",
         table_text([{x: row.get(x, "") for x in titles} for row in rows], left=_TEXTS),
         "",
-        "Efficiency is one GPU's throughput, against that of the fewest GPUs of its kind.",
+        EFFICIENCY_NOTE,
         *scaling.notes,
     ]
     for label, plan in zip(_labels(scaling.points), scaling.plans, strict=True):

@@ -43,7 +43,7 @@ def _styled(line: str, style: str) -> str:
 
 
 def short_count(number: float) -> str:
-    """1234567 as 1.23M."""
+    """Return three significant digits and a suffix: 1234567 is 1.23M."""
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if number >= size * 0.9995:
             return f"{number / size:.3g}{suffix}"
@@ -51,17 +51,24 @@ def short_count(number: float) -> str:
 
 
 def figure(number: float) -> str:
-    """Three significant digits or more, and never an exponent."""
+    """Return at least three significant digits, without an exponent."""
     if number == 0:
         return "0"
     decimals = next((n for n in range(7) if number >= 10 ** (2 - n)), 7)
     return f"{number:,.{decimals}f}"
 
 
+def approximate(number: float) -> str:
+    """Return an estimate with three significant digits, however large: 4.22, 1,030 or 3.75M."""
+    number = float(f"{number:.3g}")
+    return short_count(number) if number >= 10_000 else figure(number)
+
+
 def rounded(number: float) -> float:
-    """For JSON and CSV."""
+    """Return six significant digits, for JSON and CSV."""
     return float(f"{number:.6g}")
 
 
 def percent(share: float) -> str:
+    """Return a share in percent, with a decimal only below 10%."""
     return f"{share:.1%}" if abs(share) < 0.1 else f"{share:.0%}"

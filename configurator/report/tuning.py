@@ -53,7 +53,7 @@ class Tuning:
 
 
 def _value_text(value: float) -> str:
-    """A metric may be of any size and sign. Tokens a second read better without an exponent."""
+    """Return a metric's value, of any size or sign. Rates in the thousands get no exponent."""
     return figure(value) if 1000 <= value < 1e15 else f"{value:.4g}"
 
 
@@ -122,7 +122,7 @@ def tuning_rows(tuning: Tuning) -> list[dict[str, Any]]:
 
 
 def table_rows(tuning: Tuning) -> list[dict[str, Any]]:
-    """Each figure is the measured one, and then in brackets the predicted."""
+    """Return a row for each trial that succeeded, with cells of the form measured (predicted)."""
     titles = {"step_seconds": "step s", "samples_per_second": "samples/s"}
     titles["tflops_per_gpu"] = "TFLOP/s a GPU"
     rows = []
@@ -139,7 +139,7 @@ def table_rows(tuning: Tuning) -> list[dict[str, Any]]:
 
 def print_tuning(tuning: Tuning) -> None:
     if rows := table_rows(tuning):
-        print("Measured, and in brackets predicted:\n")
+        print("Measured values, with the prediction in brackets:\n")
         print(table_text(rows, left=["layout"], bold_first=True))
         print()
     if tuning.failures:

@@ -386,4 +386,4 @@ def test_a_study_shows_progress_and_sums_its_gpu_hours(configure):
     assert result.json["total"] == pytest.approx(total, rel=1e-4)
     assert result.err.startswith("[1/2] size=0.1: ok\n[2/2] size=0.3: ok\n")
     assert result.err.count("has not run on a GPU") == 1
-    assert f"In all: {sum(hours):.1f} GPU-hours" in configure(line).out
+    assert f"Total: {sum(hours):.1f} GPU-hours" in configure(line).out

@@ -16,7 +16,7 @@ from configurator.files.recipe_file import read_recipe
 from configurator.layouts.pins import pin_text, read_pins
 from configurator.recipes import mixtral
 from configurator.recipes.layout import OFFLOADABLE_MODULES, RECOMPUTABLE_MODULES, Layout
-from configurator.report.features import feature_marks
+from configurator.report.features import other_settings
 
 DENSE = "model=gpt3_126m gpus=8 pp=1 cp=1 top=1 out=job"
 EXPERTS = "model=mixtral_8x7b model.layers=4 gpus=8 tp=1 pp=1 cp=1 ep=4 top=1 out=job"
@@ -206,19 +206,16 @@ def test_each_candidates_header_makes_it_again(configure):
 
 def test_the_table_and_the_csv_show_the_features(configure):
     line = f"{EXPERTS} dispatcher=deepep recompute_modules=[layernorm,moe_act]"
-    assert "It has recompute_modules=layernorm+moe_act " in configure(line).out
+    assert "recompute_modules=layernorm+moe_act." in configure(line).out
     (row,) = csv.DictReader(io.StringIO(configure(f"{line} format=csv").out))
     assert (row["dispatcher"], row["recompute_modules"]) == ("deepep", "layernorm+moe_act")
 
 
-def test_a_mark_stands_for_what_only_some_rows_have():
+def test_a_row_spells_out_the_settings_that_not_all_rows_have():
     rows = [{"ep_overlap": True, "loss": "native"}, {"loss": "te"}, {}]
-    marks = feature_marks([Layout(dispatcher="deepep", **row) for row in rows])
-    assert marks.cells == ["o l1", "l2", ""]
-    assert marks.lines == [
-        "Every row has dispatcher=deepep.",
-        "In the column with, o is ep_overlap=true, l1 is loss=native, l2 is loss=te.",
-    ]
+    others = other_settings([Layout(dispatcher="deepep", **row) for row in rows])
+    assert others.cells == ["ep_overlap=true loss=native", "loss=te", ""]
+    assert others.lines == ["Every layout above also has dispatcher=deepep."]
 
 
 def test_python_takes_the_same_values():

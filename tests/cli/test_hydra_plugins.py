@@ -88,5 +88,5 @@ def test_optuna_samples_intervals_and_names_under_joblib(configure):
     done = run(
         "configure", "-m", "model=gpt3_tiny", "top=1", "env.A=a b", *space, *plugins, *trials
     )
-    assert done.returncode == 0 and "The best that was tried: " in done.stdout, done.stderr
+    assert done.returncode == 0 and "Best job tried: " in done.stdout, done.stderr
     assert configure("check generated/sweep").out.count(": ok.") == done.stdout.count(" ok ") > 1

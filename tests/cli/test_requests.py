@@ -246,7 +246,7 @@ def test_a_layout_that_was_chosen_stays_while_it_works(configure, planned):
     edit(EXPERIMENT, "gpus: 8", "gpus: 16")
     passes(configure, "update job")
     assert (recipe().layout.mbs, recipe().kernels.fused_bias_dropout) == (1, False)
-    assert "This one was chosen" in passes(configure, "check job")
+    assert "layout was chosen by hand" in passes(configure, "check job")
     edit(EXPERIMENT, "gpus: 16", "gpus: 16\ngbs: 8")
     code, _, err = configure("update job")
     assert code == 1 and "no longer legal" in err
@@ -298,7 +298,7 @@ def test_another_job_in_the_folder_takes_the_request_away(configure, planned):
     passes(configure, "export recipe=other out=job")
     assert read_request(Path("job")) is None
     passes(configure, "check job")
-    assert "stands for itself" in passes(configure, "update job")
+    assert "is taken as it is" in passes(configure, "update job")
     assert recipe() == read_recipe(Path("other"))
 
 

@@ -68,7 +68,7 @@ def test_refusals_name_their_cause_and_write_nothing(configure, settings, code, 
 def test_an_export_drops_only_the_speed_ups_that_its_engine_lacks(configure, engine, loss):
     configure("model=gpt3_tiny cuda_graphs=true loss=native tp=1 pp=1 cp=1 zero=1 out=job")
     result = configure(f"export recipe=job engine={engine} out=other")
-    assert result.code == 0 and "goes without cuda_graphs=true" in result.out
+    assert result.code == 0 and "lacks cuda_graphs=true" in result.out
     layout = read_recipe(Path("other")).layout
     assert (layout.cuda_graphs, layout.loss) == (False, loss)
     assert configure("check other").code == 0

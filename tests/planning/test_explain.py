@@ -66,7 +66,7 @@ def test_the_text_adds_up_and_names_what_a_pin_costs(configure):
     free = configure("model=gpt3 size=7 gpus=64 top=1 format=json").json["candidates"][0]
     assert why["free_choice"]["name"] == free["name"]
     gain = 1 - free["step_seconds"] / best["step_seconds"]
-    assert re.search(rf"Without the pins .* {gain:.0%} faster.* saves .* s on recomputation", text)
+    assert re.search(rf"on auto, .* {gain:.0%} faster.* s less on recomputation", text)
 
 
 def test_a_refusal_is_explained_too(configure):

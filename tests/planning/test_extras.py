@@ -44,8 +44,8 @@ def test_typing_an_extra_gives_its_gain(configure, line, expected):
 
 
 def test_the_lines_say_which_extras_change_numerics(configure):
-    assert re.search(r"\nWith extras, libraries=\[\w+\]: \d\.\d\dx faster", configure(EXPERTS).out)
-    assert re.search(r"\nWith other numerics, precision=fp8: 1\.\d\dx", configure(DENSE).out)
+    assert re.search(r"\nWith libraries=\[\w+\] it would be \d+% faster\.", configure(EXPERTS).out)
+    assert re.search(r"\nWith precision=fp8 .* \d+% faster, but the numerics", configure(DENSE).out)
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,7 @@ def test_deepseek_v3_gets_an_uneven_pipeline(configure):
 def test_the_plan_tells_of_the_layers_and_their_places(configure):
     out = configure("model=deepseek_tiny gpu=cpu gpus=4 pp=4 vpp=1 top=1 explain=true").out
     assert "Layers: 1 x latent attention + dense FFN, 3 x latent attention + experts, 1 x" in out
-    assert "also has the prediction layers" in out and " + MTP" in out
+    assert "also runs multi-token prediction" in out and " + MTP" in out
 
 
 def test_the_python_api_finds_the_release_and_gives_the_caveats():

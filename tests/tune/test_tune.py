@@ -286,7 +286,7 @@ def test_a_stored_history_goes_on_and_keeps_the_users_own_columns(configure):
         table.writerows(stored)
     Path("act.sh").write_text("echo step 1/1 step_seconds=1")
     result = configure(f"tune {JOB} trials=3", "command=sh act.sh {tp} {pp} {mbs}")
-    assert result.code == 0 and "Going on from trial 2" in result.err
+    assert result.code == 0 and "Resuming from trial 2" in result.err
     *earlier, new = history()
     assert earlier == [dict.fromkeys(new, "") | row for row in stored]  # newer columns stay empty
     assert (new["ticket"], new["step_seconds"]) == ("", "1.0")
@@ -325,7 +325,7 @@ def test_a_trial_keeps_the_slope_of_the_warm_up():
     [
         (["gpus=64"], "launcher=slurm"),
         (["launcher=kubeflow", "image=x"], "logs=DIR"),
-        (["command=python train.py"], "no place for the layout"),
+        (["command=python train.py"], "no placeholder for the layout"),
         (["command=python train.py {tpp}"], "Did you mean tp"),
         (["command=python train.py {tp} | tee log"], "no shell"),
         (["command=A=1 python {tp}"], "env.NAME"),

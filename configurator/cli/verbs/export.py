@@ -116,7 +116,7 @@ def _launchable(
 
 def _dropped_notes(stored: Recipe, recipe: Recipe) -> list[str]:
     return [
-        f"engine={recipe.launch.engine} goes without {axis}={shown(value)}, which only adds speed."
+        f"engine={recipe.launch.engine} lacks {axis}={shown(value)}, so this speed-up is left out."
         for axis, value in vars(stored.layout).items()
         if value != getattr(recipe.layout, axis)
     ]
@@ -131,7 +131,7 @@ def _script_notes(job: JobSettings) -> tuple[str, ...]:
 
 
 def _holds(recipes: list[Recipe], file: Path) -> bool:
-    """Whether the file has one of these. Then it stays, with any comments of the user's."""
+    """Return whether the file holds one of the recipes. If so it is kept, with its comments."""
     try:
         return read_recipe(file) in recipes
     except InputError:

@@ -94,7 +94,7 @@ def _logged_runs(paths: Sequence[Path], values: ConfigValues) -> list[Run | Fail
     runs = (x for x in entries if isinstance(x, Run))
     if flags := sorted({flag for run in runs for flag in run.row.cells.get(UNMODELLED, ())}):
         print(
-            "The logs are costed without these flags, which affect memory or speed: "
+            "The estimates ignore these flags of the logs, which affect memory or speed: "
             f"{shown(', '.join(flags), 600)}.",
             file=sys.stderr,
         )

@@ -188,7 +188,7 @@ def _logged_row(run: Run) -> dict[str, str]:
 
 def _verdict(outcome: calibrating.Outcome, path: Path) -> str:
     errors = (
-        f"Mean step-time error on {outcome.runs} runs, each left out of its fit: "
+        f"Mean step-time error on {outcome.runs} runs (leave-one-out): "
         f"{outcome.error_before:.1%} before, {outcome.error_after:.1%} after."
     )
     if outcome.helps:

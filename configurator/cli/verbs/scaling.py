@@ -109,7 +109,7 @@ def run(arguments: Arguments) -> int:
     write_folder(parent, files, overwrite=output.overwrite, keep_others=True)
     if output.format == "table":
         print_scaling(scaling)
-        print(f"A folder for each plan, and {' and '.join(files)}, are in {parent}")
+        print(f"Wrote {', '.join(files)} and a folder for each plan to {parent}")
     else:
         is_json = output.format == "json"
         sys.stdout.write(json_text(scaling_document(scaling)) if is_json else files[TABLE_NAME])

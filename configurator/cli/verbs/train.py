@@ -87,7 +87,7 @@ def _read(arguments: Arguments) -> tuple[Recipe, Options]:
 
 
 def _require_runnable(recipe: Recipe) -> Candidate:
-    """One that is predicted not to fit may still be tried."""
+    """Return the recipe with its estimate, or raise if it is illegal. It need not fit."""
     problems, candidate = judge(recipe, shipped_calibration())
     obstacles = engine_for(recipe).support(recipe).obstacles
     if candidate is None or obstacles:

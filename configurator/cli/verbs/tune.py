@@ -99,7 +99,7 @@ def _tuned(
         return log if log.exists() else None
 
     if history.results:
-        print(f"Going on from trial {len(history.results)} of {history.path}.", file=sys.stderr)
+        print(f"Resuming from trial {len(history.results)} of {history.path}.", file=sys.stderr)
     calibration, paddle = job.request.calibration, settings.paddle
     tuner = Tuner(
         space.with_earlier(history.results),
@@ -114,7 +114,7 @@ def _tuned(
     try:
         notes = [tuner.run()]
     except KeyboardInterrupt:
-        print("Stopped. The same command goes on from the trials so far.", file=sys.stderr)
+        print("Stopped. Run the same command to resume.", file=sys.stderr)
         raise
     tried = tuner.tried
     if outside := len(history.results) - len(tried):

@@ -114,10 +114,10 @@ def _text(name: str, updated: Updated) -> str:
 def _update(path: Path, keep: Keep) -> Updated:
     folder = path.parent if path.name in (RECIPE_NAME, REQUEST_NAME) else path
     if not path_exists(str(folder / RECIPE_NAME)):
-        raise InputError(f"is no job folder: it holds no {RECIPE_NAME}.")
+        raise InputError(f"is not a job folder: it has no {RECIPE_NAME}.")
     recipe = read_recipe(folder / RECIPE_NAME)
     if not path_exists(str(folder / REQUEST_NAME)) and is_tuned_for_own_command(folder):
-        note = "It was tuned for a command of your own, so only configure tune makes it again."
+        note = "It was tuned for a command of your own, so only configure tune can remake it."
         return Updated((), recipe_diff(recipe, recipe, shipped_calibration()), [note])
     if (stored := earlier_request(folder, recipe)) is None:
         return _without_request(folder, recipe, keep)
@@ -175,7 +175,7 @@ def _decided(
 def _layout_fails(plan: Plan, command: str) -> NoPlanError:
     return NoPlanError(
         "its layout may have been chosen by hand or by tuning, and is no longer legal or no longer "
-        f"fits. `{command} overwrite=true` takes {plan.best.name}."
+        f"fits. `{command} overwrite=true` switches to {plan.best.name}."
     )
 
 
@@ -201,7 +201,7 @@ def _kept_files(folder: Path, recipe: Recipe, keep: Keep, *, unchanged: bool) ->
 
 
 def _without_request(folder: Path, recipe: Recipe, keep: Keep) -> Updated:
-    """Write the launch files again. Nothing says that the recipe should be any different."""
+    """Write the launch files of a folder without a request again, from its recipe."""
     job = read_job([text_setting("recipe", str(folder / RECIPE_NAME))], ConfigPlaces())
     plan = updated_plan(recipe, recipe, replace(job.request, top=1), keeps_layout=True)
     if _axes(plan.best.recipe) != _axes(recipe) and not keep.overwrite:
@@ -210,7 +210,7 @@ def _without_request(folder: Path, recipe: Recipe, keep: Keep) -> Updated:
     tuned = None if differences(recipe, plan.best.recipe) else _tuners_header(folder)
     files = _files(job, plan, folder, made_by, tuned)
     changed = _write(folder, files, plan.best.recipe, keep, (), keep_others=True)
-    note = f"It has no {REQUEST_NAME}, so the recipe stands for itself. Plan it again to get one."
+    note = f"It has no {REQUEST_NAME}, so the recipe is taken as it is. Plan it again to get one."
     return Updated(changed, recipe_diff(recipe, plan.best.recipe, job.request.calibration), [note])
 
 

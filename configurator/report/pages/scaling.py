@@ -27,7 +27,7 @@ from configurator.report.pages.page import (
 )
 from configurator.report.plan_data import hardware_notes
 from configurator.report.plan_text import describe_model
-from configurator.report.scaling import have_namesakes, node_text
+from configurator.report.scaling import differ_only_in_node, node_text
 from configurator.report.tables import figure, percent, short_count
 from configurator.sizing.counts import parameters
 
@@ -116,7 +116,7 @@ def scaling_section(
     title: str, points: Sequence[ScalingPoint], chosen: Cluster | None = None
 ) -> Section:
     sizes_differ = _sizes_differ(points)
-    is_ambiguous = have_namesakes(points)
+    is_ambiguous = differ_only_in_node(points)
 
     def row(point: ScalingPoint) -> PageRow:
         recipe = point.best.recipe if point.best else None
@@ -177,7 +177,7 @@ def _sizes_differ(points: Sequence[ScalingPoint]) -> bool:
 
 def _has_curves(points: Sequence[ScalingPoint]) -> bool:
     """Return whether there are several counts, and clusters differ only in GPU and count."""
-    return len({x.cluster.gpus for x in points}) > 1 and not have_namesakes(points)
+    return len({x.cluster.gpus for x in points}) > 1 and not differ_only_in_node(points)
 
 
 def _plot(
@@ -193,7 +193,7 @@ def _plot(
     `falls` marks a figure that ideally halves when the GPUs double.
     """
     if not _has_curves(points):
-        is_ambiguous = have_namesakes(points)
+        is_ambiguous = differ_only_in_node(points)
         labels = [_name(x) + f", {node_text(x.cluster)}" * is_ambiguous for x in points]
         values = [measure(x) or 0 for x in points]
         bars = list(map(Bar, labels, values, map(_label, values)))
