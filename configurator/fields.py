@@ -107,7 +107,7 @@ def field_types(cls: Any) -> dict[str, FieldType]:
 
 
 def checked(key: str, value: Any, expected: FieldType) -> Any:
-    """`value` in the form that the field stores, or a `FieldError`."""
+    """Return `value` in the form that the field stores, or raise `FieldError`."""
     kind = expected.kind
     if value is None and expected.optional:
         return None
@@ -151,7 +151,7 @@ def _scalar(key: str, value: Any, kind: type) -> Any:
 
 
 def rarely_set(default: T) -> T:
-    """A field that files leave out while it has its default, as those of earlier releases do."""
+    """Declare a field that files omit while it has its default, as older files do."""
     return dataclasses.field(default=default, metadata={"rarely_set": True})
 
 
@@ -166,6 +166,7 @@ def rare_fields(instance: Any) -> dict[str, Any]:
 
 
 def stored_fields(instance: Any) -> dict[str, Any]:
+    """Return the fields that a file stores: all but `rarely_set` ones at their defaults."""
     rare = _rare_defaults(instance)
     return {name: x for name, x in vars(instance).items() if x != rare.get(name, MISSING)}
 
@@ -216,8 +217,14 @@ def value_at(instance: Any, key: str) -> Any:
     return instance
 
 
+def as_plain(value: Any) -> Any:
+    """Return a dataclass instance as a dict, and any other value unchanged."""
+    is_instance = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return dataclasses.asdict(value) if is_instance else value
+
+
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `changes` laid over it, section by section."""
+    """Return `base` with `changes` merged in recursively."""
     result = dict(base)
     for name, value in changes.items():
         old = result.get(name)
@@ -227,7 +234,7 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 
 def leaves(section: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield every value that is no section, with its dotted key."""
+    """Yield each value of a nested mapping with its dotted key."""
     for name, value in section.items():
         if isinstance(value, Mapping):
             yield from leaves(value, f"{prefix}{name}.")
@@ -236,7 +243,7 @@ def leaves(section: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def nested(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the sections that dotted keys stand for. Of a section and a value, the later wins."""
+    """Turn dotted keys into a nested mapping. If a section and a value clash, the later wins."""
     root: dict[str, Any] = {}
     for key, value in values.items():
         *names, last = key.split(".")
@@ -250,7 +257,7 @@ def nested(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def patched(instance: T, changes: Mapping[str, Any], path: str) -> T:
-    """A copy of a dataclass with nested `changes` applied."""
+    """Return a checked copy of a dataclass with nested `changes` applied."""
     values = dataclasses.asdict(typing.cast(Any, instance))
     for name, expected in field_types(type(instance)).items():
         if values[name] is None and name in changes and dataclasses.is_dataclass(expected.kind):
@@ -260,5 +267,5 @@ def patched(instance: T, changes: Mapping[str, Any], path: str) -> T:
 
 
 def checked_as(key: str, value: Any, annotation: Any) -> Any:
-    """For a value that is no field of a dataclass."""
+    """Check a standalone value against an annotation, as `checked` does for a field."""
     return checked(key, value, field_type(annotation))

@@ -1,9 +1,9 @@
-"""What looks like a password or token, since recipes and job files get committed."""
+"""Detects passwords and tokens, which must stay out of recipes and job files."""
 
 import re
 from collections.abc import Mapping, Sequence
 
-# Stored recipes were held to this, so it may only get narrower.
+# Stored recipes passed this check, so it may only get narrower.
 _VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|API_KEY|ACCESS_KEY)($|_)", re.I)
 
 # A bare "token" or "key" ends too many harmless names, such as --eos-token and --json-key.
@@ -48,7 +48,7 @@ def may_hold_secret(value: str) -> bool:
 
 
 def secret_refusals(words_by_key: Mapping[str, Sequence[str]]) -> list[str]:
-    """They never repeat the words."""
+    """Return a refusal for each key that seems to hold a secret, without quoting it."""
     return [
         f"{key} seems to hold a password or token, which would be written into the job's files. "
         "Export it in the shell that starts the job, and have the script read that variable"

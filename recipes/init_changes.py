@@ -1,9 +1,9 @@
 """What a job may change about the model whose weights it starts from."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, is_dataclass
 
 from configurator.errors import shown
+from configurator.fields import as_plain
 from configurator.recipes.schema import Model
 
 Changes = Mapping[str, tuple[object, object]]  # by dotted field: the weights' value, and the job's
@@ -36,7 +36,7 @@ def forbidden_changes(changes: Changes, model: Model) -> Changes:
 
 
 def _value_text(value: object) -> str:
-    section = asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
+    section = as_plain(value)
     if isinstance(section, dict) and "factor" in section:
         return f"{section['kind']} by {section['factor']:g}"
     return f"{value:.10g}" if isinstance(value, float) else shown(value)

@@ -239,6 +239,11 @@ class Model(Checked):
     def score_dropout(self) -> float:
         return self.dropout if self.attention_dropout is None else self.attention_dropout
 
+    @property
+    def score_scale(self) -> float:
+        """The factor on attention scores: `attention_scale`, or else 1 / sqrt(head_dim)."""
+        return self.attention_scale or float(self.head_dim**-0.5)
+
     def window_at(self, seq: int) -> int | None:
         """The sliding window, unless sequences of this length fit inside it."""
         return self.sliding_window if self.sliding_window and self.sliding_window < seq else None

@@ -100,7 +100,7 @@ def _muon_notes(recipe: Recipe) -> list[str]:
     launch = recipe.launch
     if not uses_muon(recipe) or launch.engine == "megatron-core":  # ours has its own
         return []
-    package = "pip install emerging-optimizers==0.3.0"
+    package = "pip install emerging-optimizers==0.3.0"  # train/muon_fixes.py checks the same
     if not launch.has_megatron("0.17"):
         package = f"its git tag v0.1.0 under Megatron 0.16, and from 0.17 on {package}"
     waits = not (overlaps_gradients(recipe) or recipe.cluster.gpu.is_cpu)

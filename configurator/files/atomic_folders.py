@@ -1,4 +1,4 @@
-"""Writing a large folder so that a kill leaves the old one or the new one, and never a part.
+"""Replaces a large folder atomically: a kill leaves the old one or the new one.
 
 The new folder is written under a hidden name beside its place, and then renamed.
 """
@@ -19,9 +19,9 @@ _DRAFT, _REPLACED = ".unfinished-", ".replaced-by-configure"
 
 @contextlib.contextmanager
 def whole_folder(folder: Path, own_files: Sequence[str], *, overwrite: bool) -> Iterator[Path]:
-    """Yield an empty draft, which takes the place of `folder` if the block ends without an error.
+    """Yield an empty draft folder, which replaces `folder` if the block succeeds.
 
-    Of a folder that it replaces, the files that match `own_files` go, and all else moves across.
+    Of the folder that it replaces, files that match `own_files` are deleted and the rest are kept.
     """
     folder.parent.mkdir(parents=True, exist_ok=True)
     draft = folder.with_name(f".{folder.name}{_DRAFT}{writer_name()}")
@@ -83,7 +83,7 @@ def _remove_abandoned_drafts(folder: Path, own: Path) -> None:
 
 
 def _flush(path: Path) -> None:
-    """Wait for the disk, or after a power cut the rename could outlast the contents."""
+    """Sync a path to disk, so that after a power cut no rename outlasts its contents."""
     is_folder = path.is_dir()
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -1,4 +1,4 @@
-"""Our trainer's checkpoints as folders: which there are, and what each says about itself."""
+"""Finds our trainer's checkpoint folders, and reads their recipe and progress."""
 
 import json
 import re
@@ -54,13 +54,13 @@ def folder_of_step(parent: Path, step: int) -> Path:
 
 
 def saved_steps(parent: Path) -> dict[int, Path]:
-    """A checkpoint gets its name only once it is whole."""
+    """Return the complete checkpoints in a folder, by step. Only those have a step's name."""
     matches = (re.fullmatch(r"step-(\d+)", path.name) for path in parent.glob("step-*"))
     return {int(match[1]): parent / match[0] for match in matches if match}
 
 
 def find_checkpoint(path: Path) -> Checkpoint | None:
-    """`path` itself, or the latest in it or in the run that had it as `out`."""
+    """Return the checkpoint at `path`, or the latest one in that folder or run, or None."""
     if (path / PROGRESS_FILE).is_file():
         return _read(path)
     parents = [path, path / DEFAULT_FOLDER]
@@ -85,15 +85,16 @@ def may_be_shifted(checkpoint: Checkpoint) -> bool:
 
 
 def describe(folder: Path, recipe: Recipe, progress: Progress) -> None:
+    """Write a checkpoint's recipe and progress files into its folder."""
     (folder / "recipe.yaml").write_text(recipe_text(recipe), encoding="utf-8")
     text = json.dumps({"format": FORMAT, **asdict(progress)}, indent=2)
     (folder / PROGRESS_FILE).write_text(text + "\n", encoding="utf-8")
 
 
 def model_fields(model: Model, other: Model) -> dict[str, Any]:
-    """Return a model's values under the dotted keys that it shares with `other`.
+    """Return a model's values under dotted keys that line up with those of `other`.
 
-    So a section that either lacks is one value, and the RoPE scaling always is.
+    A section that either model lacks stays one value, and so does the RoPE scaling.
     """
     values = asdict(model)
     whole = [x for x in values if x == "rope_scaling" or None in (values[x], getattr(other, x))]
@@ -101,8 +102,10 @@ def model_fields(model: Model, other: Model) -> dict[str, Any]:
 
 
 def model_differences(saved: Model, model: Model) -> dict[str, tuple[object, object]]:
-    """Return the fields that keep a checkpoint of `saved` from being one of `model`, with both."""
-    free = {*FREE_MODEL_FIELDS, "mamba.chunk", *["max_positions"] * (model.position != "learned")}
+    """Return the fields that make `saved` another model than `model`, each with both values."""
+    free = {*FREE_MODEL_FIELDS, "mamba.chunk"}
+    if model.position != "learned":
+        free.add("max_positions")
     if "none" not in (saved.router.selection_bias, model.router.selection_bias):
         free.add("router.selection_bias")  # it only says how the bias is counted
     before, now = model_fields(saved, model), model_fields(model, saved)

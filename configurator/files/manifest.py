@@ -41,7 +41,7 @@ def read_manifest(folder: Path) -> Digests:
 
 
 def _entries(folder: Path, manifest: str) -> Digests:
-    """A damaged manifest vouches for nothing, and none vouches for a file outside the folder."""
+    """Return a manifest's digests for files inside the folder, or none if it is damaged."""
     try:
         entries = json.loads((folder / manifest).read_bytes())["files"].items()
         return {

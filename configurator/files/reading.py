@@ -1,5 +1,7 @@
-"""Text, YAML and JSON as people save them, within limits, and as plain data only."""
+"""Reads users' text, YAML and JSON files as plain data, within size limits."""
 
+import copy
+import functools
 import json
 import re
 from collections.abc import Callable, Hashable
@@ -55,7 +57,7 @@ def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
 
 
 def map_text(value: Any, change: Callable[[str], str]) -> Any:
-    """`value` with `change` applied to every string in it, keys apart."""
+    """Return `value` with `change` applied to every string in it, except keys."""
     if isinstance(value, dict):
         return {key: map_text(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -64,7 +66,7 @@ def map_text(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def escape_interpolations(text: str) -> str:
-    """Text in the form that OmegaConf reads back unchanged."""
+    """Escape `${`, so that OmegaConf reads the text back unchanged."""
     return _INTERPOLATION.sub(lambda match: match[1] * 2 + "\\${", text)
 
 
@@ -92,7 +94,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
     def construct_number(self, node: yaml.ScalarNode) -> Any:
-        """YAML 1.1 reads 010 as 8 and 1:30 as 90. Nobody means that, so they stay text."""
+        """Build a number, but keep 010 and 1:30 as text: YAML 1.1 would make them 8 and 90."""
         if ":" in node.value or re.fullmatch(r"[-+]?0[0-9_]+|[-+]?0[xb].*", node.value):
             return node.value
         is_whole = node.tag.endswith("int")
@@ -106,7 +108,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def check_yaml_size(text: str) -> None:
-    """Walk the parser's events, so that nothing is built before the limits are known to hold."""
+    """Refuse YAML that is too large, too deep or tagged, before any of it is built."""
     values = 0
     open_sections: list[tuple[str | None, int]] = []
     anchored_values: dict[str | None, int] = {}
@@ -136,7 +138,7 @@ def _as_section(document: Any) -> dict[str, Any]:
 
 
 def _fault(text: str, number: int, problem: str, *, tabs_matter: bool = False) -> str:
-    """Say where a parser stopped and why, naming the characters that an editor does not show."""
+    """Return where a parser stopped and why, naming any invisible character at fault."""
     lines = text.split("\n")
     line = "".join(lines[number - 1 : number])
     # A no-break space after a key joins two lines, so the parser stops one line late.
@@ -165,12 +167,18 @@ def read_yaml(path: Path) -> dict[str, Any]:
         return dict(map_text(values, unescape_interpolations))
 
 
+@functools.lru_cache(maxsize=8)
+def _yaml_document(text: str) -> Any:
+    """Parse YAML. It is cached, since one check reads the same recipe several times."""
+    check_yaml_size(text)
+    return yaml.load(text, _Loader)
+
+
 def read_unresolved_yaml(path: Path, *, may_be_empty: bool = False) -> dict[str, Any]:
     """Return a file's values with `${...}` and its escapes as they stand."""
     text = read_text(path)
     try:
-        check_yaml_size(text)
-        document = yaml.load(text, _Loader)
+        document = copy.deepcopy(_yaml_document(text))
         return _as_section({} if document is None and may_be_empty else document)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark

@@ -52,14 +52,14 @@ def unresolved_yaml_text(values: Any) -> str:
 
 
 def comment_lines(lines: Sequence[str]) -> str:
-    """Comments for YAML or the shell. No character of a line can end its comment."""
+    """Return lines as YAML or shell comments, with unprintable characters replaced."""
     printable = (re.sub(r"[^ -~]", lambda m: m[0] if m[0].isprintable() else "?", x) for x in lines)
     return "".join(f"# {line}".rstrip() + "\n" for line in printable)
 
 
 @functools.lru_cache(maxsize=32)
 def _section_text(name: str, values_json: str) -> str:
-    """Cached, since the candidates of one plan differ in little but their layout."""
+    """Return a section as YAML. It is cached, since candidates differ mostly in layout."""
     return yaml_text({name: json.loads(values_json)})
 
 

@@ -69,7 +69,7 @@ def staging_in(folder: Path) -> Iterator[Staging]:
 
 
 def _has_rival(own: Path) -> bool:
-    """Whether a live writer has a staging folder beside `own`. Those of the dead are removed."""
+    """Return whether another live writer is staging here, and clear away dead ones."""
     now = own.stat().st_mtime  # the file server's clock, which the hosts' may differ from
     for other in own.parent.glob(".configure-*"):
         if other == own or not (name := _NAME.fullmatch(other.name)):

@@ -54,7 +54,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def write_file(path: Path, text: str, *, replace: bool) -> None:
-    """One file outside any manifest; its caller knows whether what is there may go."""
+    """Write one file that no manifest tracks. Without `replace`, refuse an existing one."""
     with _as_input_error(path), contextlib.ExitStack() as cleanup:
         if path.is_dir():
             raise InputError(f"out={shown(path, 200)} is a folder. Name a file.")
@@ -65,7 +65,7 @@ def write_file(path: Path, text: str, *, replace: bool) -> None:
 
 
 def require_writable_folder(folder: Path) -> None:
-    """Try it out, and leave nothing behind."""
+    """Raise InputError unless a file can be written in `folder`. Leaves nothing behind."""
     with _as_input_error(folder), contextlib.ExitStack() as cleanup:
         _make_folder(folder, cleanup)
         cleanup.enter_context(staging_in(folder)).draft(folder / "trial", b"")
@@ -157,7 +157,7 @@ def _still_wanted(others: set[str], new: Collection[str], changed: set[str]) -> 
 
 
 def _arrival_order(name: str) -> tuple[bool, bool, bool, str]:
-    """The recipe comes first, and a script comes after the files that it needs."""
+    """Return a sort key that puts the recipe first, and scripts after the files they need."""
     return name != RECIPE_NAME, name.endswith(".sbatch"), name.endswith(".sh"), name
 
 

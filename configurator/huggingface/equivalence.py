@@ -1,10 +1,11 @@
 """Whether two models compute the same, however their fields spell it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict, fields
 from typing import Any
 
 from configurator.errors import shown
+from configurator.fields import as_plain
 from configurator.files.checkpoint_folders import FREE_MODEL_FIELDS
 from configurator.huggingface.layer_mix import EXPERT_FIELDS
 from configurator.huggingface.rope import scaling_keys
@@ -48,14 +49,16 @@ def function_of(model: Model) -> dict[str, Any]:
     elif not model.rope_scaling or model.rope_scaling.kind in ("llama3", "linear"):
         unused.add("max_positions")  # the other kinds of scaling read it
     values = {field.name: getattr(model, field.name) for field in fields(model)}
-    values["attention_scale"] = model.attention_scale or model.head_dim**-0.5
+    values["attention_scale"] = model.score_scale
     values["expert_ffn"] = model.active_ffn
     return {name: value for name, value in values.items() if name not in unused}
 
 
 def differences(model: Model, other: Model) -> list[str]:
     """Return what `other` has that makes it predict the next token differently."""
-    found = list(_unequal(_in_effect(model), _in_effect(other), "model"))
+    found = list(
+        _unequal(_fields_affecting_output(model), _fields_affecting_output(other), "model")
+    )
     for part, words in _MISPLACED.items():
         ours, theirs = ([getattr(kind, part) for kind in layer_kinds(x)] for x in (model, other))
         if ours != theirs:
@@ -73,8 +76,8 @@ def _unequal(ours: Any, theirs: Any, key: str) -> Iterator[str]:
         yield f"{key}={shown(theirs)}"
 
 
-def _in_effect(model: Model) -> dict[str, Any]:
-    """Return the fields that some layer uses, each with what its None stands for."""
+def _fields_affecting_output(model: Model) -> dict[str, Any]:
+    """Return the fields that affect predictions, with defaults in place of None."""
     values = function_of(model) | {"router": _router(model)}
     if model.rope_scaling and "rope_scaling" in values:
         values["rope_scaling"] = _scaling(model.rope_scaling, model.max_positions)
@@ -89,11 +92,7 @@ def _in_effect(model: Model) -> dict[str, Any]:
         EXPERT_FIELDS: all(kind.ffn != EXPERTS for kind in kinds),
     }
     idle = {name for names, holds in is_idle.items() if holds for name in names}
-    return {name: _plain(value) for name, value in values.items() if name not in idle}
-
-
-def _plain(value: Any) -> Any:
-    return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
+    return {name: as_plain(value) for name, value in values.items() if name not in idle}
 
 
 def _scaling(scaling: RopeScaling, max_positions: int) -> dict[str, Any]:

@@ -26,7 +26,7 @@ _NO_CLASS = ModelClass("")  # of a type that transformers builds only within a m
 _KEPT_KEYS = ("dropout", "attention_dropout", "initializer_range", "intermediate_size")
 
 
-class Candidate(NamedTuple):
+class ConfigMatch(NamedTuple):
     config: dict[str, Any]
     differences: list[str]  # what the model would have to be for this file to describe it
 
@@ -43,14 +43,14 @@ def new_config(model: Model) -> dict[str, Any]:
     return nearest.config
 
 
-def _candidates(model: Model) -> Iterator[Candidate]:
+def _candidates(model: Model) -> Iterator[ConfigMatch]:
     names = sorted((name for name in CLASSES if name in NAMINGS), key=_takes_experts)
     if any(kind.ffn == EXPERTS for kind in layer_kinds(model)):
         names = list(filter(_takes_experts, names))
     for type_name in names:
         config = _config_of_type(model, type_name)
         try:
-            yield Candidate(config, _differences(model, config))
+            yield ConfigMatch(config, _differences(model, config))
         except InputError:  # the type's other defaults do not go with this model's sizes
             continue
 
@@ -76,7 +76,7 @@ def _config_of_type(model: Model, type_name: str) -> dict[str, Any]:
 
 
 def _spelling(type_name: str, key: str) -> str | None:
-    """Return the makers' name for a key, or None if their files go without it."""
+    """Return the name that the model's authors use for a key, or None if they omit it."""
     model_type, own = MODEL_TYPES[type_name], CLASSES.get(type_name, _NO_CLASS)
     names = model_type.spellings_of(key)
     lacks_list = key == "layer_types" and not own.has_layer_types and own is not _NO_CLASS
@@ -86,7 +86,7 @@ def _spelling(type_name: str, key: str) -> str | None:
     return next((name for name in names if name in own.spellings), usual)
 
 
-def edited_config(model: Model, source: Config) -> Candidate:
+def edited_config(model: Model, source: Config) -> ConfigMatch:
     """Return a copy of the source's config in which only what the model changes is changed."""
     config: dict[str, Any] = copy.deepcopy(dict(source))
     type_name, theirs = text_model_in(source).type_name, model_of(source)
@@ -101,9 +101,9 @@ def edited_config(model: Model, source: Config) -> Candidate:
         section.pop("quantization_config", None)
         section |= {key: changes[key] for key in changes if key in section}
     try:
-        return Candidate(config, _differences(model, config))
+        return ConfigMatch(config, _differences(model, config))
     except InputError as error:
-        return Candidate(config, [str(error)])
+        return ConfigMatch(config, [str(error)])
 
 
 def _changed_keys(model: Model, theirs: Model, type_name: str, file: Config) -> dict[str, Any]:

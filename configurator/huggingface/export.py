@@ -29,7 +29,7 @@ _OUTPUT_LAYER = "lm_head.weight"
 
 
 class Export(NamedTuple):
-    """The parts of `weights` and `copies` have their full names."""
+    """The contents of an exported folder. The parts of `weights` and `copies` have full names."""
 
     config: dict[str, Any]
     weights: Weights
@@ -138,7 +138,7 @@ def _export(
 
 
 def _wrapper(weights: Weights, naming: Naming, stored: Mapping[str, Stored]) -> str:
-    """Return what stands before the names of the language model's layers."""
+    """Return the prefix of the language model's tensor names, such as `model.`."""
     norm = weights["decoder.final_layernorm.weight"].parts[0].name
     return stored[norm].name.removesuffix(norm) if norm in stored else naming.wrapper
 

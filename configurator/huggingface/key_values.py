@@ -1,4 +1,4 @@
-"""A decoder in the keys that the reader knows: what reading.py and layer_mix.py do, backwards."""
+"""Writes a decoder as config.json keys: the inverse of reading.py and layer_mix.py."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ _ROPE_KEYS = ("rope_theta", "partial_rotary_factor")  # rope.py writes them with
 
 
 def key_values(model: Model, type_name: str) -> dict[str, Any]:
-    """Return a value for each key of the type that the model has one for, but for its RoPE."""
+    """Return the model's value for each of the type's keys, except those of RoPE."""
     known = MODEL_TYPES[type_name].defaults
     values = {key: value_at(model, field) for key, field in PLAIN_FIELDS.items()}
     values |= common_values(model) | _attention_values(model) | _expert_values(model)
@@ -44,7 +44,7 @@ def _attention_values(model: Model) -> dict[str, Any]:
         "max_window_layers": mixers.index(WINDOW) if WINDOW in mixers else model.layers,
         "full_attention_interval": model.full_attention_every,
         "no_rope_layers": [int(kind.rope) for kind in kinds],
-        "attention_multiplier": model.attention_scale or model.head_dim**-0.5,
+        "attention_multiplier": model.score_scale,
         "attn_temperature_tuning": queries is not None,
         "attn_scale": queries and queries.beta,
         "floor_scale": queries and queries.positions,

@@ -1,4 +1,4 @@
-"""Which layer stands where in a config.json, from its lists or from the rules that fill them."""
+"""Reads the kind of each layer from a config.json: from its lists, or its periodic rules."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -33,7 +33,7 @@ EXPERT_FIELDS = (
 
 
 def with_layer_mix(keys: Config, fields: Config) -> dict[str, Any]:
-    """Return the fields with each layer in its place, and without those that no layer uses."""
+    """Return the model fields with layer patterns added, and unused sections removed."""
     if "hybrid_override_pattern" in keys:
         return _with_hybrid_pattern(keys, fields)
     placed = _with_experts(keys, _with_mixers(keys, fields))

@@ -39,7 +39,7 @@ LATENT_NORM_EPS = 1e-6  # transformers' own, whatever the file says
 
 
 def read_huggingface(given_path: str) -> Sized:
-    """`given_path` is a config.json or its folder."""
+    """Read a model and its training defaults from a config.json or its folder."""
     path = user_path(given_path)
     if path.is_dir():
         path /= "config.json"
@@ -61,7 +61,7 @@ def _folder(given_path: str) -> str:
 
 
 def weights_folder(given_path: str) -> str | None:
-    """The model's folder, if it holds weights. Those beside another JSON file are not its own."""
+    """Return the folder of a config.json if it holds safetensors weights, or else None."""
     path = user_path(given_path)
     is_own = path.is_dir() or path.name == "config.json"
     folder = _folder(given_path)

@@ -31,7 +31,7 @@ def refuse_unknown_type(type_name: str, config: Config) -> None:
 
 
 def refuse_variants(type_name: str, config: Config, keys: Config, fields: Config) -> None:
-    """Refuse what a type that we model can be told to do, and a `Model` cannot say."""
+    """Raise InputError if a known model type uses an option that `Model` cannot express."""
     is_latent = "latent_attention" in fields
     features = {
         "cross attention in a single stack": config.get("add_cross_attention"),

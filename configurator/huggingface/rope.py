@@ -20,7 +20,7 @@ _NESTED_KEYS = ("rope_theta", "partial_rotary_factor", "llama_4_scaling_beta")
 
 
 def with_rope_parameters(config: Config, keys: Config) -> Config:
-    """Return the keys with `rope_parameters` of the full layers, and what that nests beside it."""
+    """Return the keys with the RoPE settings gathered into transformers 5's `rope_parameters`."""
     if "rope_theta" not in keys:
         return keys
     keys = dict(keys)
@@ -64,7 +64,7 @@ def rope_fields(keys: Config, head_dim: int) -> dict[str, Any]:
 
 
 def unread_rope_keys(config: Config, keys: Config) -> list[str]:
-    """Return what transformers passes over in a type with parameters for each kind of layer."""
+    """Return the RoPE keys that transformers ignores, in types with RoPE by layer kind."""
     if "rope_local_base_freq" not in keys:
         return []
     parameters, scaling = config.get("rope_parameters"), config.get("rope_scaling") or {}
@@ -115,7 +115,7 @@ def scaling_keys(scaling: RopeScaling, max_positions: int) -> dict[str, Any]:
 def rope_keys(model: Model, defaults: Config, file: Config) -> dict[str, Any]:
     """Return the model's RoPE in the keys of transformers 4, which 5 and the servers also read.
 
-    `defaults` are the type's keys. The `file` that is being changed keeps those for images.
+    `defaults` are the type's keys. Multimodal RoPE keys are kept from `file`.
     """
     former = file.get("rope_scaling") or file.get("rope_parameters") or {}
     rope = {key: value for key, value in former.items() if key.startswith("mrope_")}

@@ -33,7 +33,7 @@ class CheckedWeights(NamedTuple):
 
 
 def check_weights(path: Path, model: Model) -> CheckedWeights:
-    """Find each of the model's tensors in the files, or raise why it cannot start from them."""
+    """Find each of the model's tensors in the files, or raise InputError with the reason."""
     if not path.exists():
         raise InputError(f"init={path} does not exist. Name a folder with model.safetensors.")
     folder = path if path.is_dir() else path.parent

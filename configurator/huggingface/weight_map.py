@@ -1,4 +1,4 @@
-"""Each of Megatron's tensors as rows of Hugging Face's. Nothing is lost, so it can be inverted.
+"""Maps each of Megatron's tensors to rows of Hugging Face's, invertibly.
 
 The keys are those of Megatron's checkpoints, with each layer's and expert's number written in, and
 with the norms as modules of their own.
@@ -47,7 +47,7 @@ class Part(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """One of Megatron's tensors: the parts one below the other, then these rows, plus an offset."""
+    """One of Megatron's tensors: its `parts` stacked, reordered by `rows`, plus `offset`."""
 
     parts: tuple[Part, ...]
     rows: Rows | None = None  # None: all of them, in their order
@@ -59,7 +59,7 @@ _Entries = Iterator[tuple[str, Weight]]
 
 
 def weight_map(model: Model, naming: Naming, stored: Mapping[str, Stored]) -> Weights:
-    """Map all but the prediction layers. Where files vary, follow `stored`, or else the makers."""
+    """Map every tensor outside the prediction layers. `stored` settles variant names."""
     outside = _Scope(model, naming, stored)
     words, size = "embed_tokens.weight", (model.vocab, model.hidden)
     if model.tied and not outside.holds(words) and outside.holds("lm_head.weight"):
@@ -249,7 +249,7 @@ def _latent_attention(scope: _Scope, latent: LatentAttention) -> _Entries:
 
 
 def _in_sections(key: str, parts: Sequence[Part], rows: Mapping[str, Rows]) -> _Entries:
-    """Megatron keeps each section of a recurrent layer's input under a key of its own."""
+    """Yield a weight for each section of a recurrent layer's input, as Megatron keys them."""
     return ((f"{key}.{section}", Weight(tuple(parts), own)) for section, own in rows.items())
 
 

@@ -28,8 +28,8 @@ def evens_then_odds(count: int) -> Rows:
 def grouped_qkv(model: Model, *, interleaved_rope: bool) -> Rows:
     """Return each group's queries, gates, key and value in turn, so that tp can cut between groups.
 
-    Megatron's RoPE pairs a head's two halves. To reorder a query and its key alike leaves their
-    product as it is.
+    Megatron's RoPE pairs a head's two halves. Reordering a query and its key alike leaves their
+    dot product unchanged.
     """
     size = model.head_dim
     keys = model.kv_heads * size

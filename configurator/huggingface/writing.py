@@ -80,7 +80,7 @@ def model_support(model: Model) -> ModelSupport:
 
 
 def unwritten_features(model: Model) -> str:
-    """Name the rarely set fields that are in use. None of the types written here has them."""
+    """Return the model's `rarely_set` fields, which no type written here can express."""
     return ", ".join(f"model.{name}" for name in rare_fields(model))
 
 
@@ -152,7 +152,7 @@ def common_values(model: Model) -> dict[str, Any]:
     """Return a value for each key of a plain transformer, in the reader's spelling."""
     activation = _ACTIVATION_NAMES.get(model.activation, model.activation)
     gated = "gated-gelu" if model.activation.startswith("gelu") else f"gated-{activation}"
-    scale = model.attention_scale or model.head_dim**-0.5
+    scale = model.score_scale
     return {
         **{key: value_at(model, field) for key, field in PLAIN_FIELDS.items() if "." not in field},
         "intermediate_size": model.active_ffn,
@@ -184,7 +184,7 @@ def ids_in(config: Config) -> dict[str, Any]:
 
 
 def token_ids(model: Model) -> dict[str, int | None]:
-    """Return no ids: they are a tokenizer's, and a type's defaults may exceed the vocabulary."""
+    """Return null token ids, since a type's default ids may lie beyond the vocabulary."""
     ids: dict[str, int | None] = dict.fromkeys(TOKEN_IDS)
     if model.decoder_layers:  # labels are shifted into the decoder's input with these
         ids |= {"pad_token_id": 0, "decoder_start_token_id": 0}
@@ -218,13 +218,14 @@ def _blenderbot(model: Model) -> _Export:
     if model.hidden % model.heads:
         needs.append("heads that divide model.hidden")
     substitutions += ["a position table of the decoder's own", "a closing norm on each stack"]
-    substitutions += ["an output layer without a bias"] * model.output_bias
+    if model.output_bias:
+        substitutions.append("an output layer without a bias")
     return _Export(config, needs, substitutions)
 
 
 def _differences(model: Model, built: Model) -> tuple[list[str], list[str]]:
-    """Those that change weights, and those that do not."""
-    wanted, got = _in_effect(model), _in_effect(built)
+    """Return how `built` differs from `model`: in the shapes of weights, and otherwise."""
+    wanted, got = _fields_to_preserve(model), _fields_to_preserve(built)
     needs, substitutions = [], []
     for field, value in got.items():
         if field not in wanted or are_equal(wanted[field], value):
@@ -237,14 +238,14 @@ def _differences(model: Model, built: Model) -> tuple[list[str], list[str]]:
     return needs, substitutions
 
 
-def _in_effect(model: Model) -> dict[str, Any]:
-    """The fields that bear on this model, each with what its None stands for."""
+def _fields_to_preserve(model: Model) -> dict[str, Any]:
+    """Return the fields that affect training this model, with defaults in place of None."""
     kinds = _layer_types(model)
     window = model.sliding_window if "sliding_attention" in kinds else None
     fields = {name: getattr(model, name) for name in field_types(Model)} | {
         "ffn": model.active_ffn,
         "attention_dropout": model.score_dropout,
-        "attention_scale": model.attention_scale or model.head_dim**-0.5,
+        "attention_scale": model.score_scale,
         "rope_theta_in_window": model.rope_theta_in_window or model.rope_theta,
         "sliding_window": window,
         "full_attention_every": model.full_attention_every if len(set(kinds)) > 1 else None,

@@ -1,4 +1,4 @@
-"""Fitting the time model's constants to measured steps, pulled towards what was believed before.
+"""Fits the time model's constants to measured step times, regularized towards their priors.
 
 The solver is Gauss-Newton on logarithms, reweighted so that large errors count linearly. It is
 short enough to spare the planner a dependency on SciPy.

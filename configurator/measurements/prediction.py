@@ -44,7 +44,7 @@ def _batches(jobs: Sequence[Job], layouts: Sequence[Layout]) -> list[_Batch]:
 
 
 class Predictor:
-    """Everything that the constants do not touch is worked out once, since a fit asks often."""
+    """Predicts many runs under any constants. What does not depend on them is computed once."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs = runs
@@ -97,7 +97,7 @@ class Predictor:
         return self._seconds_and_rows(values)[0]
 
     def slopes(self, values: Values) -> Column:
-        """Return how the logarithm of each time moves with that of each key, as [key, run].
+        """Return d log(time) / d log(constant), as [key, run].
 
         A run reads one key of each constant, so it is costed once for each, in one go.
         """
@@ -130,7 +130,7 @@ class Predictor:
         return np.asarray(self._is_tight[self._seconds_and_rows(values)[1]])
 
     def memory_gib_and_fits(self, values: Values) -> tuple[Column, Column]:
-        """Return each run's memory, of its own kind and rank, and whether every rank fits."""
+        """Return each run's GiB, by its `memory_kind` and `memory_rank`, and whether it fits."""
         rows, peaks = self._seconds_and_rows(values)[1], np.zeros(len(self._layouts))
         for batch in self._batches:
             held = batch.memory

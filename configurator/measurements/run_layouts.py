@@ -10,7 +10,7 @@ from configurator.errors import InputError, shown
 from configurator.layouts.rules import data_parallel
 from configurator.layouts.space import divisors
 from configurator.layouts.splits import Split
-from configurator.measurements.run_software import features_of
+from configurator.measurements.run_software import layout_features
 from configurator.measurements.table import Cells, given
 from configurator.megatron import layer_patterns
 from configurator.recipes.schema import MAX_LAYERS, Layout, Recipe
@@ -21,7 +21,7 @@ def layouts_of(cells: Cells, recipe: Recipe, job: Job) -> tuple[Layout, ...]:
     layout = Layout(
         **given(cells, "tp", "pp", "vpp", "cp", "ep", "mbs", "zero", "offload"),
         **given(cells, "recompute_modules", "activation_offload"),
-        **features_of(cells, recipe, job.software.stack),
+        **layout_features(cells, recipe, job.software.stack),
         recompute_layers=cells.get("recompute_layers") or None,
     )
     implied = "selective" if layout.recompute_modules else "none"

@@ -31,7 +31,7 @@ def _configured(path: str) -> Model:
 
 
 def _with_mtp_layers(model: Model, layers: int) -> Model:
-    """A model that has one prediction layer and runs several applies that one again."""
+    """Return the model with `layers` prediction layers, shared if it had only one."""
     if layers == model.mtp_layers:
         return model
     is_shared = layers > 1 and (model.mtp_shared or model.mtp_layers == 1)
@@ -41,7 +41,7 @@ def _with_mtp_layers(model: Model, layers: int) -> Model:
 
 @functools.cache
 def _block_of(family: str) -> Model | None:
-    """Return a family's usual model, unless it has extensions, whose sizes no row would give."""
+    """Return a family's template model, or None if it has fields that no row could give."""
     model = FAMILIES[family].preset(FAMILIES[family].template).model if family in FAMILIES else None
     return None if model and model.has_extensions else model
 

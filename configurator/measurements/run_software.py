@@ -40,7 +40,7 @@ def _series(release: str) -> int | None:
 
 
 def _has_fused_experts(cells: Cells) -> bool:
-    """Since 0.18, Bridge's recipes fuse the experts wherever they combine these three."""
+    """Return whether Bridge fused the experts: from 0.18, with graphs, overlap and mxfp8."""
     has_all = (
         cells.get("cuda_graphs") and cells.get("ep_overlap") and cells.get("fp8_recipe") == "mxfp8"
     )
@@ -49,7 +49,7 @@ def _has_fused_experts(cells: Cells) -> bool:
 
 
 def _has_blackwell_expert_recipe(cells: Cells, recipe: Recipe) -> bool:
-    """Bridge's recipes for experts on Blackwell take CUDA graphs, and mxfp8."""
+    """Return whether it ran Bridge's Blackwell expert recipe, which has graphs and mxfp8."""
     is_bridge = cells.get("framework") == "megatron-bridge"
     return is_bridge and recipe.model.experts > 0 and recipe.cluster.gpu.is_blackwell
 
@@ -85,7 +85,7 @@ def software_of(cells: Cells, recipe: Recipe) -> Software:
     )
 
 
-def features_of(cells: Cells, recipe: Recipe, stack: str) -> dict[str, Any]:
+def layout_features(cells: Cells, recipe: Recipe, stack: str) -> dict[str, Any]:
     """Return the row's loss, dispatcher, expert overlap and CUDA graphs."""
     framework = cells.get("framework")
     is_fused = stack == PLANNED_STACK and framework in _NVIDIA_RECIPES

@@ -97,7 +97,7 @@ def _column_name(title: str) -> str:
 
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
-    """The line and the delimiter that give the most known column names."""
+    """Return the line and the delimiter that give the most known column names."""
 
     def known(place: tuple[int, str]) -> int:
         return len(set(COLUMNS) & set(map(_column_name, lines[place[0]].split(place[1]))))
@@ -129,7 +129,8 @@ def _records(text: str) -> tuple[list[str], list[list[str]], str]:
 def _parse(text: str) -> Table:
     titles, records, delimiter = _records(text)
     if missing := [name for name in required(titles) if name not in titles]:
-        raise InputError(f"lacks the column{'s' * (len(missing) > 1)} {', '.join(missing)}.")
+        noun = "columns" if len(missing) > 1 else "column"
+        raise InputError(f"lacks the {noun} {', '.join(missing)}.")
     if twice := [name for name in COLUMNS if titles.count(name) > 1]:
         raise InputError(f"has the column {twice[0]} twice. Remove one.")
     texts = [dict(zip(titles, map(_unwrapped, record), strict=False)) for record in records]
@@ -150,13 +151,13 @@ def _parse(text: str) -> Table:
 
 
 def _unwrapped(cell: str) -> str:
-    """Without the marks that make a spreadsheet keep a cell as text."""
+    """Return a cell without the marks that make a spreadsheet keep it as text."""
     cell = cell.strip()
     return cell[2:-1] if re.fullmatch(r'=".*"', cell) else cell.removeprefix("'")
 
 
 def _decimal_marks(rows: list[dict[str, str]]) -> Iterator[str]:
-    """The marks of numbers that can be read in one way only."""
+    """Yield the decimal mark of each number that can be read in only one way."""
     for cells in rows:
         for name in _REAL:
             digits = _SPACES.sub("", cells.get(name, ""))

@@ -46,10 +46,12 @@ class Census:
     def combinations(self) -> int:
         return sum(removal.layouts for removal in self.removals) + self.too_large + self.fitting
 
-    def points(self, most: int) -> list[Point]:
-        """Return at most `most` legal layouts, spread evenly from fastest to slowest."""
+    def points(self, most: int, seconds: float = np.inf, gib: float = np.inf) -> list[Point]:
+        """Return at most `most` legal layouts within `seconds` and `gib`, spread by speed."""
         table = self._costed
-        if table is None:
+        if table:
+            table = table.select((table.seconds <= seconds) & (table.peak_bytes <= gib * GIB))
+        if not table:
             return []
         table = table.select(np.argsort(table.seconds, kind="stable")[:: -(-len(table) // most)])
         dp = data_parallel(self._gpus, table).tolist()

@@ -28,7 +28,7 @@ def estimate_training_time(
     num_tokens_in_b: float,
     model_name: str = "gpt3",
 ) -> float:
-    """Days to train, to two decimals. `model_name` is a family."""
+    """Return the days to train, to two decimals. `model_name` is a family."""
     _require_positive(
         model_size_in_b=model_size_in_b,
         gpu_count=gpu_count,
@@ -47,7 +47,7 @@ def calculate_model_size(
     num_tokens_in_b: float = 300,
     model_name: str = "gpt3",
 ) -> float:
-    """Billions of parameters that finish in time, to two decimals. A size that is given stands."""
+    """Return the billions of parameters that finish in time, or `model_size_in_b` if given."""
     family = family_named(model_name)
     if model_size_in_b is not None:
         _require_positive(model_size_in_b=model_size_in_b)

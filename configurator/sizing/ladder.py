@@ -85,7 +85,7 @@ class _Ladder(NamedTuple):
         return list(_staircase(widths, [fixed["layers"]] if "layers" in fixed else DEPTHS))
 
     def model_at(self, rung: Rung) -> Model:
-        """Return the family's block on a rung, with the FFN in the family's proportion."""
+        """Return the family's architecture at a rung's size, with the FFN in proportion."""
         band = band_of_width(self.family, rung.hidden)._replace(ffn=None, head_dim=None)
         if "heads" not in self.fixed and rung.hidden % self.head_dim == 0:
             band = band._replace(heads=rung.hidden // self.head_dim)

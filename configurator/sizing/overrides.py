@@ -1,12 +1,12 @@
-"""Changing some fields of a model, and those that go with them."""
+"""Changes fields of a model, along with the fields that depend on them."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, is_dataclass
+from dataclasses import is_dataclass
 from typing import Any
 
 from configurator.errors import InputError
-from configurator.fields import checked, field_types, merged, patched
+from configurator.fields import as_plain, checked, field_types, merged, patched
 from configurator.recipes.layers import DENSE, layer_kinds
 from configurator.recipes.schema import Model
 from configurator.recipes.yarn import latent_mscales, yarn_softmax_factor
@@ -41,9 +41,9 @@ def check_fields(section: str, changes: Fields, cls: Any) -> None:
 
 
 def with_overrides(model: Model, changes: Fields) -> Model:
-    """Return the model with `changes`. Fields that moved in step in `model` still do."""
+    """Return the model with `changes`, and with dependent fields adjusted to match."""
     check_fields("model", changes, Model)
-    changes = {name: _plain(value) for name, value in changes.items()}
+    changes = {name: as_plain(value) for name, value in changes.items()}
     if model.hybrid_pattern or changes.get("hybrid_pattern"):
         changes = {**_hybrid_following(model, changes), **changes}
     following = _attention_following(model, changes) | _experts_following(model, changes)
@@ -57,13 +57,8 @@ def with_overrides(model: Model, changes: Fields) -> Model:
         following["mtp_shared"] = False
     for name, qualifiers in _QUALIFIERS.items():
         if getattr(model, name) and not changes.get(name, True):
-            following |= {x: _plain(getattr(Model, x)) for x in qualifiers.split()}
+            following |= {x: as_plain(getattr(Model, x)) for x in qualifiers.split()}
     return patched(model, merged(following, changes), "model")
-
-
-def _plain(value: Any) -> Any:
-    """Return a section as its fields, and any other value as it is."""
-    return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
 
 
 def _attention_following(model: Model, changes: Fields) -> dict[str, Any]:
@@ -128,13 +123,13 @@ def _has_dense_layer(model: Model) -> bool:
 
 
 def shared_ffn_beside(model: Model, expert_ffn: int) -> int:
-    """Return the width of the shared experts. If they are whole experts, they stay so."""
+    """Return the shared experts' width at a new `expert_ffn`, keeping their count if whole."""
     count, rest = divmod(model.shared_expert_ffn, model.active_ffn)
     return model.shared_expert_ffn if rest else count * expert_ffn
 
 
 def _groups_following(model: Model, changes: Fields) -> dict[str, Any]:
-    """Return the router's groups: none, if other experts no longer suit them and none are typed."""
+    """Return the router's group fields after `changes`, reset if they no longer fit."""
     router, typed = model.router, changes.get("router", {})
     if "groups" in typed:
         return {"top_groups": -(-router.top_groups * typed["groups"] // router.groups)}

@@ -28,7 +28,7 @@ Count = Callable[[Model], int]  # the parameters that a size counts
 
 @dataclass(frozen=True)
 class Shape:
-    """For an encoder-decoder, `layers` is the depth of each stack."""
+    """A derived model's dimensions. For an encoder-decoder, `layers` is each stack's depth."""
 
     layers: int
     hidden: int
@@ -46,7 +46,7 @@ class Sized(NamedTuple):
 
 
 def derive_shape(family: str, size: float) -> Shape:
-    """The shape and peak learning rate of a `family` model with `size` billion parameters."""
+    """Return the shape and peak learning rate of a `family` model of `size` billions."""
     model, training = sized_model(family_named(family), size, {}).preset
     return Shape(
         layers=model.layers,
@@ -65,13 +65,13 @@ def size_error(model: Model, billions: float, count: Count = parameters) -> floa
 
 
 def size_label(billions: float) -> str:
-    """7 as `7b`, 1.3 as `1p3b`, 0.125 as `125m`."""
+    """Format a size for a name: 7 as `7b`, 1.3 as `1p3b`, 0.125 as `125m`."""
     label = f"{billions:.4g}b" if billions >= 1 else f"{billions * 1000:.4g}m"
     return label.replace(".", "p")
 
 
 def _derived_name(family: Family, billions: float) -> str:
-    """Never a preset's name, which would pass a derived shape off as the published one."""
+    """Return a name for a derived model that cannot be mistaken for a preset's."""
     name = f"{family.name}_{size_label(billions)}"
     return f"{name}_derived" if name in family.rows else name
 
@@ -153,7 +153,7 @@ def unsized_model(family: Family, fixed: Mapping[str, Any]) -> Preset:
 
 
 class FamilyBlock(NamedTuple):
-    """A family's block, and the fields that the user fixed."""
+    """A family's template model, to be scaled, and the fields that the user fixed."""
 
     template: Model
     fixed: Mapping[str, Any]
@@ -261,7 +261,7 @@ def _head_size(hidden: int, heads: int, template: Model) -> int:
 
 
 def _band_for(family: Family, block: FamilyBlock, billions: float) -> Band:
-    """With experts, the band is that of the active parameters."""
+    """Return the band for a size. With experts, it goes by the active parameters."""
     has_experts = block.fixed.get("experts", block.template.experts)
     expert_fields = ("experts", "top_k", "vocab")
     plain = block._replace(fixed={k: block.fixed[k] for k in expert_fields if k in block.fixed})
@@ -282,7 +282,7 @@ def _band_for(family: Family, block: FamilyBlock, billions: float) -> Band:
 
 
 def band_of_width(family: Family, hidden: int) -> Band:
-    """A band's proportions, at any width."""
+    """Return the nearest band, rescaled to the width `hidden`."""
     near = min(family.bands, key=lambda band: abs(math.log(band.hidden / hidden)))
     if near.hidden == hidden:
         return near
@@ -298,7 +298,7 @@ def _divisor_count(number: int) -> int:
 
 
 def _settle_width(family: Family, block: FamilyBlock, billions: float) -> Model:
-    """The roundest width within tolerance; else the nearest."""
+    """Return the model at the roundest width within tolerance, or else at the nearest."""
     fixed = block.fixed
     unit = math.lcm(64, 8 * fixed.get("heads", 1), 64 * fixed.get("kv_heads", 1))
 
@@ -318,7 +318,7 @@ def _settle_width(family: Family, block: FamilyBlock, billions: float) -> Model:
 
 
 def _settle_experts(model: Model, billions: float, fixed: Mapping[str, Any]) -> Model:
-    """Return the model with the roundest experts within tolerance: narrow ones grow in leaps."""
+    """Return the model with its expert width nudged to bring the size within tolerance."""
     kept = {key: fixed[key] for key in fixed.keys() & {"shared_expert_ffn"}}
     widths = (model.active_ffn + step for step in (0, -32, 32, -16, 16))
     models = (with_overrides(model, {"expert_ffn": x, **kept}) for x in widths if x > 0)

@@ -1,4 +1,4 @@
-"""Core attention on torch's fused kernel, for when Transformer Engine's is not there."""
+"""Core attention on torch's fused kernel, used when Transformer Engine is absent."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ QUERY_BLOCK = 1024  # queries that share a mask, where attention is not plainly 
 
 
 class TorchAttention(nn.Module):
-    """Under context parallelism it gathers all keys and values."""
+    """Megatron's core attention on torch's SDPA. Under cp it gathers all keys and values."""
 
     def __init__(
         self,
@@ -170,19 +170,19 @@ def _sinks(config: Any) -> nn.Parameter:
 
 
 def _with_sinks(
-    products: torch.Tensor,
+    sink_logits: torch.Tensor,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     mask: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Add a key without a value, whose product with every query of a head is that head's.
+    """Implement attention sinks as one more key, with a zero value and each head's sink logit.
 
     It lies along a new axis, on which the queries are 1 and the other keys 0. The fused kernel
     would not give a gradient for a sink in the mask.
     """
     width = query.shape[-1]
-    sink = functional.pad(products[:, None], (width, 0)).expand(1, query.shape[1], -1, -1)
+    sink = functional.pad(sink_logits[:, None], (width, 0)).expand(1, query.shape[1], -1, -1)
     key = torch.cat([_widened(key, width + 1), sink])
     value = torch.cat([value, torch.zeros_like(value[:1])])
     return functional.pad(query, (0, 1), value=1), key, value, functional.pad(mask, (0, 1))
@@ -194,7 +194,7 @@ def _widened(heads: torch.Tensor, width: int) -> torch.Tensor:
 
 
 def _pieces_of(rank: int, cp: int) -> tuple[int, int]:
-    """Of 2 x cp pieces, rank r has the rth from the start and the rth from the end."""
+    """Return which two of a sequence's 2 x cp pieces a rank has: mirrored about the middle."""
     return rank, 2 * cp - 1 - rank
 
 

@@ -14,7 +14,7 @@ _NO_WEIGHT = re.compile(r"(^|\.)optimizer\.|_extra_state")
 
 
 class CheckpointWeights:
-    """The weights under the keys of the weight map. The optimizer's state is never read."""
+    """Reads a checkpoint's weights by their keys in the weight map, never the optimizer's."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

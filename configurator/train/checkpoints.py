@@ -34,8 +34,8 @@ from configurator.train.model_origin import Files, write_files
 from configurator.train.muon import Muon
 from configurator.train.shards import (
     MOMENTS,
-    State,
-    Weight,
+    OptimizerShard,
+    WeightShard,
     adams_of,
     local_states,
     local_weights,
@@ -48,7 +48,7 @@ log = logging.getLogger("configurator")
 
 
 def _make_state(optimizer: Any, steps: int) -> None:
-    """Adam makes its state at its first step, but a save or a load may come before that."""
+    """Create the optimizer's state now. Adam would wait for its first step."""
     if isinstance(optimizer, Muon):
         optimizer.set_steps(steps)
         return
@@ -66,7 +66,7 @@ def _make_state(optimizer: Any, steps: int) -> None:
                     state["step"] = torch.tensor(float(steps))
 
 
-def _states(optimizer: Any, weights: Sequence[Weight]) -> Iterator[State]:
+def _states(optimizer: Any, weights: Sequence[WeightShard]) -> Iterator[OptimizerShard]:
     if isinstance(optimizer, Muon):
         return optimizer.local_states()
     return local_states(optimizer, weights)
@@ -150,7 +150,7 @@ class BackgroundSaves(ThreadPoolExecutor):
 def _write(
     parent: Path, recipe: Recipe, progress: Progress, boxes: Sequence[Box], kept: Files
 ) -> Path:
-    """Write under another name first, so that a kill leaves no half of a checkpoint.
+    """Write a checkpoint under a draft name and rename it, so that a kill leaves no part of one.
 
     It talks only through the host group, which the steps do not use.
     """
@@ -192,7 +192,7 @@ def _reading(checkpoint: Checkpoint) -> Iterator[None]:
         ) from error
 
 
-def _share_with_replicas(weight: Weight, tensor: torch.Tensor) -> None:
+def _share_with_replicas(weight: WeightShard, tensor: torch.Tensor) -> None:
     dist.broadcast(tensor.detach(), group=weight.replicas, group_src=weight.owner)
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint as a Hugging Face folder, in one process that holds a few matrices at a time."""
+"""Converts a checkpoint to a Hugging Face folder, holding only a few matrices at a time."""
 
 import contextlib
 import errno
@@ -125,7 +125,7 @@ class Conversion:
 
     @property
     def _main_name(self) -> str:
-        """The embedding's, whose type stands for the model's."""
+        """The embedding's name. Its dtype is taken as the model's."""
         return self._export.weights[WORDS_KEY].parts[0].name
 
     def _exact_dtypes(self) -> dict[str, torch.dtype]:
@@ -138,7 +138,7 @@ class Conversion:
         }
 
     def _fits(self, other: dict[str, torch.dtype], own: dict[str, torch.dtype]) -> bool:
-        """Whether the `other` types hold every value. After a step, the first tensor says no."""
+        """Return whether the `other` dtypes hold every value exactly."""
         narrowed = {x for x in other if torch.promote_types(own[x], other[x]) != other[x]}
         if not narrowed:
             return True

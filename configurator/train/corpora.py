@@ -1,4 +1,4 @@
-"""One pass over one corpus: Megatron's dataset for each objective, and its samples as ours."""
+"""Builds Megatron's dataset for one pass over a corpus, for each training objective."""
 
 import copy
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class Vocabulary:
 
     @property
     def inv_vocab(self) -> dict[int, str]:
-        """Spellings serve only Megatron's own masking, which masking.py replaces."""
+        """Empty: only Megatron's own masking needs spellings, and masking.py replaces it."""
         return {}
 
     @property
@@ -55,7 +55,7 @@ class Vocabulary:
 
 
 def _spans_to_mask(config: Any, tokens: list[int], span_lengths: Any, rng: Any) -> list[list[int]]:
-    """Choose one token at least, since a loss over none is 0/0; and never a separator."""
+    """Choose spans to mask: never a separator, and at least one token, or the loss is 0/0."""
     ids, special = np.array(tokens), config.tokenizer
     candidates = np.flatnonzero((ids != special.cls) & (ids != special.sep))
     budget = max(round(len(tokens) * config.masking_probability), 1)
@@ -107,7 +107,7 @@ class _CountingSentences:
 
 
 def synthetic_tokens(recipe: Recipe) -> tuple[Any, Vocabulary, int]:
-    """Tokens that count upwards, so that there is something to learn; and how many documents."""
+    """Return a learnable synthetic corpus, its vocabulary, and its number of documents."""
     vocab, seq = recipe.model.vocab, recipe.training.seq
     if recipe.model.architecture == "decoder":
         vocabulary = Vocabulary(vocab, eod=0)
@@ -130,7 +130,7 @@ def count_documents(recipe: Recipe, tokens: Any) -> int:
 def one_pass(
     recipe: Recipe, tokens: Any, vocabulary: Vocabulary, documents: range, folder: Path
 ) -> Any | None:
-    """Megatron's dataset over these documents, or None where they make no sample.
+    """Return Megatron's dataset over these documents, or None if they make no sample.
 
     Rank 0 writes the sample index into `folder` unless it is there; the others only read it.
     """
@@ -191,7 +191,7 @@ def one_pass(
 
 
 def _has_usable_document(recipe: Recipe, tokens: Any, documents: range) -> bool:
-    """The rule of build_mapping in Megatron's helpers.cpp."""
+    """Return whether any document gives a sample, by `build_mapping` in helpers.cpp."""
     fewest = 2 if recipe.model.architecture == "encoder" and recipe.model.sentence_head else 1
     for number in documents:
         first, stop = tokens.document_indices[number : number + 2]

@@ -108,7 +108,7 @@ def _keep_rope_on_cpu() -> None:
 
 
 def _copy_recomputed_outputs() -> None:
-    """Copy them into place, as 0.16 does. Later releases compile C++ to spare that copy."""
+    """Copy recomputed outputs into place, as 0.16 does. Later releases compile C++ for it."""
     from megatron.core.tensor_parallel import CheckpointWithoutOutput
 
     def copy(discarded: torch.Tensor, recomputed: torch.Tensor) -> None:
@@ -123,7 +123,7 @@ def _list_split_sizes() -> None:
     real_all_to_all = torch.distributed.all_to_all_single
 
     def all_to_all(output: Any, source: Any, *sizes: Any, **kwargs: Any) -> Any:
-        """Megatron turns split sizes into lists only when they come from a GPU."""
+        """Pass split sizes as lists, which Megatron does only for tensors on a GPU."""
 
         def listed(value: Any) -> Any:
             return value.tolist() if torch.is_tensor(value) else value
@@ -135,7 +135,7 @@ def _list_split_sizes() -> None:
 
 
 def _allow_uneven_parts() -> None:
-    """Ranks that share an expert receive different numbers of tokens; gloo wants equal parts."""
+    """Let gloo gather and scatter unequal parts, as the ranks that share an expert need."""
     dist = torch.distributed
     real_all_gather, real_reduce_scatter = dist.all_gather, dist.reduce_scatter
 

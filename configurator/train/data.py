@@ -50,7 +50,7 @@ class _Source(NamedTuple):
 
 
 class _Passes(NamedTuple):
-    """One pass over each part of a source."""
+    """The training and validation datasets of one source, each a single pass."""
 
     name: str
     weight: float
@@ -102,7 +102,7 @@ class _Blend(Dataset[Sample]):
 
 
 def build_corpus(recipe: Recipe, cache_folder: Path) -> Corpus:
-    """Every rank calls it. One rank writes what `cache_folder` lacks, and then all read it."""
+    """Return the training and validation data. All ranks call it; one writes the cache."""
     check_data(recipe)
     # A group of its own, because tokenising can outlast the time limit of the training's group.
     group = dist.new_group(backend="gloo", timeout=_INDEXING_TIME)
@@ -186,7 +186,7 @@ def _passes_over_text(recipe: Recipe, cache_folder: Path, group: Any) -> list[_P
 
 
 def _prepare(recipe: Recipe, cache_folder: Path) -> tuple[list[str], Vocabulary]:
-    """The .bin and .idx prefix of each source, and the special tokens."""
+    """Tokenize any text, and return each source's .bin/.idx prefix and the special tokens."""
     is_decoder = recipe.model.architecture == "decoder"
     given = [(source.path, indexed_prefix(source.path)) for source in recipe.training.data]
     for path, prefix in given:
@@ -248,7 +248,7 @@ def _written_for_all(group: Any, cache_folder: Path, work: Callable[[], Any]) ->
 
 
 def _wait_for(folder: Path) -> None:
-    """NFS can take a minute to show one node what another wrote."""
+    """Wait until a folder is visible. NFS can take a minute to show another node's writes."""
     deadline = time.monotonic() + 70
     while not folder.is_dir():
         if time.monotonic() > deadline:
@@ -260,7 +260,7 @@ def _wait_for(folder: Path) -> None:
 
 
 def _index_name(recipe: Recipe, source: _Source, vocabulary: Vocabulary) -> str:
-    """A sample index depends on the lengths of the documents, and not on their tokens."""
+    """Return a sample index's cache name. It depends on document lengths, not on tokens."""
     model, training = recipe.model, recipe.training
     objective = (model.architecture, model.sentence_head, training.mask_probability, vocabulary)
     cut = (training.seq, training.decoder_seq, training.seed, training.validation.share)
@@ -273,7 +273,10 @@ def _index_name(recipe: Recipe, source: _Source, vocabulary: Vocabulary) -> str:
 def _split(
     recipe: Recipe, source: _Source, vocabulary: Vocabulary, folder: Path
 ) -> tuple[Any, Any | None]:
-    """The last documents are held out, unless a single one is already far above the share."""
+    """Return the training and validation datasets. The last documents are held out.
+
+    There is no validation set if a single document is already far above the share.
+    """
     share, count = recipe.training.validation.share, source.documents
 
     def over(documents: range) -> Any | None:

@@ -39,7 +39,7 @@ def check_data(recipe: Recipe) -> None:
 
 
 def indexed_prefix(given: str) -> str | None:
-    """The path without .bin or .idx, or None where it names no such pair."""
+    """Return the path without .bin or .idx, or None if it names no such pair."""
     path = user_path(given)
     if path.suffix in (".bin", ".idx") and not Path(f"{path}.idx").exists():
         return str(path.with_suffix(""))

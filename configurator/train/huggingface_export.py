@@ -1,4 +1,4 @@
-"""Megatron's whole tensors as Hugging Face's: the table of weight names, read backwards."""
+"""Converts Megatron's whole tensors to Hugging Face's, by inverting the weight map."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -83,7 +83,10 @@ def _in_stored_order(weights: Weights, part: Part, row_count: int, read: Read) -
 def _without_offset(
     trained: torch.Tensor, offset: float, original: torch.Tensor | None
 ) -> torch.Tensor:
-    """Take the offset off, in fp32. Adding it rounded, so what has not moved is the original."""
+    """Subtract the offset in fp32. Return the original if training left it unchanged.
+
+    Adding the offset rounded the values, so subtracting it would not restore them exactly.
+    """
     values = trained.float() - offset
     if original is None:
         return values

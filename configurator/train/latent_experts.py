@@ -8,7 +8,7 @@ from torch import nn
 
 
 class WholeLinear(nn.Linear):
-    """A linear layer of which each tp rank has all."""
+    """A linear layer that is replicated on every tp rank."""
 
     def __init__(
         self, inputs: int, outputs: int, *, config: Any, init_method: Any, bias: bool, **_: Any

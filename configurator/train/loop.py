@@ -44,7 +44,7 @@ log = logging.getLogger("configurator")
 
 
 class Trainer:
-    """Made and run on every rank, inside a process group."""
+    """One rank's trainer. Every rank makes and runs one, inside a process group."""
 
     def __init__(self, session: Session) -> None:
         self.session, self.recipe, self.progress = session, session.recipe, session.start
@@ -107,7 +107,7 @@ class Trainer:
             weights.fill(self.chunks, fresh)
 
     def _seed_dropout(self) -> None:
-        """Anew for each step, so that a resume needs no random state. tp ranks share the seed."""
+        """Seed dropout from the step, so that a resume needs no random state. tp ranks share it."""
         place = (
             parallel_state.get_pipeline_model_parallel_rank(),
             parallel_state.get_data_parallel_rank(with_context_parallel=True),
@@ -142,7 +142,7 @@ class Trainer:
         return total / count, weight
 
     def _summed(self, *numbers: float) -> list[float]:
-        """Over all ranks."""
+        """Return each number summed over all ranks."""
         tensor = torch.tensor(numbers, dtype=torch.float64, device=self.device)
         torch.distributed.all_reduce(tensor)
         return tensor.tolist()
@@ -194,7 +194,7 @@ class Trainer:
             replica.enable_forward_pre_hook()
 
     def _validate(self) -> float:
-        """Always on the same samples."""
+        """Return the validation loss, always on the same samples."""
         samples = schedule.validation_batches(self.recipe.training)
         with (
             self._batches(self.corpus.validation, samples) as batches,
@@ -216,7 +216,7 @@ class Trainer:
             )
 
     def train(self, stop: threading.Event) -> None:
-        """Until the last step, or until `stop` is set on any rank; then saves."""
+        """Train until the last step, or until `stop` is set on any rank, and then save."""
         training, last_step = self.recipe.training, self.session.last_step
         for note in self.session.notes:
             log.info(note)

@@ -100,7 +100,7 @@ def started_as_rank(gpus: int) -> bool:
 
 
 def require_room_for_all_ranks(recipe: Recipe, needed_gib: float, machine_gib: float) -> None:
-    """For a job that is to run on this machine alone. `needed_gib` is of one rank."""
+    """Raise unless this machine alone can run the job, at `needed_gib` for each rank."""
     cluster = recipe.cluster
     if cluster.nodes > 1:
         raise InputError(

@@ -94,7 +94,7 @@ def _use_our_local_layers() -> None:
 
 
 def _teach_optimizer_torchs_adam() -> None:
-    """The distributed optimizer expects a fused Adam, which keeps one step count for a group."""
+    """Make the distributed optimizer, which expects a fused Adam, work with torch's."""
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
     real_state_dict = DistributedOptimizer.state_dict
@@ -102,7 +102,7 @@ def _teach_optimizer_torchs_adam() -> None:
     real_set = DistributedOptimizer._set_main_param_and_optimizer_states
 
     def state_dict(self: Any) -> Any:
-        """torch makes its state at the first step, and a load needs it before."""
+        """Create any missing state first: torch waits for the first step, but a load needs it."""
         for parameter in (x for group in self.optimizer.param_groups for x in group["params"]):
             if not self.optimizer.state[parameter]:
                 moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
@@ -110,7 +110,7 @@ def _teach_optimizer_torchs_adam() -> None:
         return real_state_dict(self)
 
     def load_state_dict(self: Any, state: Any) -> None:
-        """All parameters get the same step tensor, which AdamW would raise once for each."""
+        """Load, then unshare the step tensor, which AdamW would increment once per parameter."""
         real_load(self, state)
         for own in self.optimizer.state.values():
             own["step"] = copy.deepcopy(own["step"])

@@ -23,7 +23,10 @@ Record = dict[str, float]
 
 @contextlib.contextmanager
 def recording(session: Session) -> Iterator[Callable[[Record], None]]:
-    """Rank 0 takes `out` over only now, when everything that the run needs has loaded."""
+    """Yield a function that records a step's metrics, and does nothing except on rank 0.
+
+    Rank 0 changes `out` only now, when everything that the run needs has loaded.
+    """
     if torch.distributed.get_rank():
         yield lambda _: None
         return
@@ -47,7 +50,7 @@ def recording(session: Session) -> Iterator[Callable[[Record], None]]:
 
 class _Metrics:
     def __init__(self, out: Path, steps_done: int) -> None:
-        """Lines of later steps go: they were lost with the run, and will be run again."""
+        """Open the metrics, dropping the lines after `steps_done`: those steps run again."""
         self._path = out / METRICS_FILE
         lines = self._path.read_text(encoding="utf-8").splitlines() if self._path.exists() else []
         write_atomically(self._path, "".join(f"{x}\n" for x in lines if _step_of(x) <= steps_done))

@@ -54,19 +54,19 @@ def tokenizer_for(
         return Tokenizer(files, {})
     vocab = checkpoint.recipe.model.vocab
     if isinstance(found, str):
-        tokenizer = _loaded(found, f"The tokenizer {found}", vocab)
+        tokenizer = _load_for_export(found, f"The tokenizer {found}", vocab)
         files = local_tokenizer(found)  # that may have downloaded it
     else:
         with tempfile.TemporaryDirectory() as folder:
             # A tokenizer that names no class of its own takes that of the model beside it.
             config = {CONFIG_FILE: json_bytes(origin.config)} if origin else {}
             write_files(Path(folder), files | config)
-            tokenizer = _loaded(folder, "The run's tokenizer", vocab)
+            tokenizer = _load_for_export(folder, "The run's tokenizer", vocab)
     token_ids = {} if is_origins else ids_in({x: getattr(tokenizer, x) for x in TOKEN_IDS})
     return Tokenizer(files, token_ids, _end_of_turn(tokenizer) if has_chatted else None)
 
 
-def _loaded(name: str, title: str, vocab: int) -> Any:
+def _load_for_export(name: str, title: str, vocab: int) -> Any:
     from transformers import AutoTokenizer  # takes seconds
 
     source = str(user_path(name)) if path_exists(name) else name

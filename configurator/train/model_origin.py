@@ -36,7 +36,7 @@ _ORIGIN_FOLDER, _TOKENIZER_FOLDER, _CONTENTS_FILE = "origin", "tokenizer", "cont
 
 
 class Origin(NamedTuple):
-    """A Hugging Face folder without its weights' values and its tokenizer."""
+    """A Hugging Face folder's configs and tensor shapes, without its weights or tokenizer."""
 
     folder: Path  # where it was
     config: dict[str, Any]

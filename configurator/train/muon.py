@@ -15,7 +15,7 @@ from megatron.core import parallel_state
 
 from configurator.recipes import muon
 from configurator.recipes.schema import Model, Recipe
-from configurator.train.shards import MOMENTS, State, Weight, local_weights
+from configurator.train.shards import MOMENTS, OptimizerShard, WeightShard, local_weights
 
 # Of the five odd polynomials that take singular values towards 1. They are those of Keller
 # Jordan's modded-nanogpt, which Megatron calls "quintic".
@@ -66,7 +66,7 @@ class _Matrix(NamedTuple):
         return whole.chunk(self.group.size(), self.split_axis)[int(self.group.rank())]
 
 
-def _matrix(name: str, weight: Weight, master: torch.Tensor, model: Model) -> _Matrix:
+def _matrix(name: str, weight: WeightShard, master: torch.Tensor, model: Model) -> _Matrix:
     # The checkpoint's shapes tell the split. Transformer Engine marks even whole weights as split.
     shapes = {box.key: box.whole_shape for box in weight.boxes}.values()
     whole_shape = sum(shape[-2] for shape in shapes), max(shape[-1] for shape in shapes)
@@ -82,7 +82,7 @@ def _matrix(name: str, weight: Weight, master: torch.Tensor, model: Model) -> _M
 
 
 class Muon:
-    """Has what the training loop and Megatron's schedules use of Megatron's optimizers."""
+    """Muon with AdamW, behind the part of Megatron's optimizer interface that we use."""
 
     def __init__(self, recipe: Recipe, chunks: Sequence[Any]) -> None:
         self._settings, self._is_sharded = recipe.training.optimizer, recipe.layout.zero > 0
@@ -117,13 +117,13 @@ class Muon:
         for master, state in self._adam.state.items():
             state["step"] = torch.tensor(float(steps), device=master.device)
 
-    def local_states(self) -> Iterator[State]:
+    def local_states(self) -> Iterator[OptimizerShard]:
         for weight, master in self._masters:
             if master in self._matrices:
                 moments = {"momentum_buffer": self._matrices[master].momentum}
             else:
                 moments = {name: self._adam.state[master][name] for name in MOMENTS}
-            yield State(weight, 0, master, moments, is_replicated=not self._is_sharded)
+            yield OptimizerShard(weight, 0, master, moments, is_replicated=not self._is_sharded)
 
     def get_loss_scale(self) -> float:
         return 1.0

@@ -26,7 +26,7 @@ class Packs(NamedTuple):
     tokens: torch.Tensor
     labels: torch.Tensor
     positions: torch.Tensor
-    loss_weights: torch.Tensor  # their products with the tokens' losses add up to the loss
+    loss_weights: torch.Tensor  # the loss is the sum of these times the tokens' losses
     members: torch.Tensor  # [packs, tokens]: true for a pack's own tokens, without its padding
     boundaries: Any  # Megatron's PackedSeqParams
 

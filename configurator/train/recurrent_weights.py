@@ -1,4 +1,4 @@
-"""The first values of those weights of Mamba and the gated delta net that are no matrices.
+"""Initial values of the Mamba and gated delta net weights that are not matrices.
 
 The ranges are the defaults of Megatron's modules, and do not follow the model's `init_std`.
 """

@@ -1,4 +1,4 @@
-"""What one start of the trainer is to do. Every rank works it out alike, and changes nothing."""
+"""Decides what one start of the trainer does. Every rank decides alike, and writes nothing."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -102,12 +102,13 @@ def session_of(recipe: Recipe, options: Options) -> Session:
 def _checkpoint_to_resume(
     recipe: Recipe, options: Options, checkpoints: Path, elsewhere: str
 ) -> Checkpoint | None:
-    """The one that was named; or else this run's own, so that a restarted job goes on."""
+    """Return the checkpoint named by resume=, or else the run's latest, or its trunk's."""
     if options.resume:
         found = find_checkpoint(user_path(options.resume)) if path_exists(options.resume) else None
         if found is None:
             raise InputError(
-                f"resume={shown(options.resume, 200)} holds no checkpoint. Name an earlier out."
+                f"resume={shown(options.resume, 200)} holds no checkpoint. "
+                "Name an earlier job's out folder."
             )
     else:
         found = None if options.overwrite else find_checkpoint(checkpoints)

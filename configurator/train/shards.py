@@ -19,7 +19,7 @@ from configurator.train.weights import sharded_weights
 MOMENTS = ("exp_avg", "exp_avg_sq")  # Adam's
 
 
-class Weight(NamedTuple):
+class WeightShard(NamedTuple):
     tensor: torch.Tensor
     boxes: list[Box]  # two for a gated FFN, whose gate and up halves are stored apart
     is_copy: bool  # another stage or tp rank has the same values, and saves them
@@ -40,17 +40,17 @@ class Weight(NamedTuple):
                 yield from box.cut(prefix + box.key, flat[low - start : high - start], low - first)
 
 
-class State(NamedTuple):
+class OptimizerShard(NamedTuple):
     """What this rank's optimizer holds for a flat range of one weight."""
 
-    weight: Weight
+    weight: WeightShard
     start: int
     master: torch.Tensor  # in fp32 training, the weight's own memory
     moments: dict[str, torch.Tensor]
     is_replicated: bool
 
 
-def local_weights(chunks: Sequence[Any]) -> list[Weight]:
+def local_weights(chunks: Sequence[Any]) -> list[WeightShard]:
     """List this rank's weights, shared out among the replicas so that each owns a like amount."""
     dense = parallel_state.get_data_parallel_group(with_context_parallel=True)
     experts = parallel_state.get_expert_data_parallel_group()
@@ -65,7 +65,7 @@ def local_weights(chunks: Sequence[Any]) -> list[Weight]:
         parts = nested_values(shard.build()) if isinstance(shard, ShardedTensorFactory) else [shard]
         boxes = [_box(part, shard.data) for part in parts]
         is_copy = any(shard.replica_id[:2])  # the ids count along pp, tp and dp
-        weights.append(Weight(shard.data, boxes, is_copy, groups[is_dense], owner))
+        weights.append(WeightShard(shard.data, boxes, is_copy, groups[is_dense], owner))
     return weights
 
 
@@ -94,7 +94,7 @@ def adams_of(part: Any) -> list[Any]:
     return list(getattr(part.optimizer, "sub_optimizers", [part.optimizer]))
 
 
-def local_states(optimizer: Any, weights: Sequence[Weight]) -> Iterator[State]:
+def local_states(optimizer: Any, weights: Sequence[WeightShard]) -> Iterator[OptimizerShard]:
     for part in optimizer_parts(optimizer):
         is_sharded = isinstance(part, DistributedOptimizer)
         states = {master: x for adam in adams_of(part) for master, x in adam.state.items()}
@@ -110,4 +110,4 @@ def local_states(optimizer: Any, weights: Sequence[Weight]) -> Iterator[State]:
                 start = part._get_model_param_range_map(weight.tensor)["param"].start
             if state := states.get(master):
                 moments = {name: state[name] for name in MOMENTS}
-                yield State(weight, start, master, moments, is_replicated=not is_sharded)
+                yield OptimizerShard(weight, start, master, moments, is_replicated=not is_sharded)

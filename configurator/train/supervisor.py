@@ -30,7 +30,10 @@ Rank = subprocess.Popen[bytes]
 
 
 def run_ranks(command: Sequence[str], count: int) -> int:
-    """The job's exit code. The first SIGTERM or Ctrl-C asks the ranks to save; a second kills."""
+    """Run `count` ranks of a command, and return the job's exit code.
+
+    The first SIGTERM or Ctrl-C asks the ranks to save; a second kills them.
+    """
     signals: list[int] = []
     ranks: list[Rank] = []
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
@@ -67,7 +70,7 @@ def run_ranks(command: Sequence[str], count: int) -> int:
 
 
 def free_port() -> int:
-    """Not one of the kernel's choosing: any connection could take that while the ranks start."""
+    """Return a free port below the ephemeral range, which other connections could take."""
     for port in random.SystemRandom().sample(QUIET_PORTS, 100):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
@@ -84,13 +87,16 @@ def _kill(process: Rank) -> None:
 
 
 def _first_failure(codes: Sequence[int | None], folder: Path) -> tuple[str, int]:
-    """A rank that died without a word came first: the others then lose their connection to it."""
+    """Return the message and exit code of the failure that caused the others.
+
+    A rank that died without a message came first: the others then lost their connection to it.
+    """
     for rank, code in enumerate(codes):
         if code and not (folder / f"{rank}.json").exists():
             how = (
                 f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
             )
-            hint = " The machine may have run out of memory." * (code == -signal.SIGKILL)
+            hint = " The machine may have run out of memory." if code == -signal.SIGKILL else ""
             return f"Rank {rank} {how}, so the job was ended.{hint}", 1
     _, message, code = min(json.loads(file.read_text()) for file in folder.glob("*.json"))
     return message, int(code or 1)
@@ -98,7 +104,7 @@ def _first_failure(codes: Sequence[int | None], folder: Path) -> tuple[str, int]
 
 @contextlib.contextmanager
 def as_rank() -> Iterator[None]:
-    """Around a rank's whole life. After an error it exits at once, since its peers may block."""
+    """Wrap a rank's whole run. On an error, report it and exit at once: its peers may block."""
     if ERROR_FOLDER in os.environ:
         threading.Thread(target=_die_with_supervisor, daemon=True).start()
     sys.stdout = io.TextIOWrapper(
@@ -114,7 +120,7 @@ def as_rank() -> Iterator[None]:
 
 
 class _Display(io.FileIO):
-    """Output that may be lost. Ctrl-C also ends a `| tee`, and the ranks have yet to save."""
+    """A stdout that ignores write errors, so that ranks can still save after a `| tee` dies."""
 
     def write(self, data: Any, /) -> int:
         try:

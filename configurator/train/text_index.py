@@ -31,7 +31,7 @@ def load_tokenizer(recipe: Recipe) -> Any:
 
 
 def special_tokens(recipe: Recipe, tokenizer: Any) -> Vocabulary:
-    """The ids that the model's objective needs, under Megatron's names."""
+    """Return the token ids that the model's objective needs, under Megatron's names."""
     ids = tokenizer.get_vocab()
     size = max(ids.values()) + 1
 
@@ -68,7 +68,7 @@ def special_tokens(recipe: Recipe, tokenizer: Any) -> Vocabulary:
 
 
 def index_text(path: Path, recipe: Recipe, tokenizer: Any, cache_folder: Path) -> str:
-    """The prefix of the text's .bin and .idx, which are written unless they are there."""
+    """Tokenize a text unless it is cached, and return the prefix of its .bin and .idx."""
     eod = longest = None
     if recipe.model.architecture == "decoder":
         eod = special_tokens(recipe, tokenizer).eod

@@ -30,7 +30,7 @@ def sharding_metadata() -> dict[str, Any]:
 
 
 def sharded_weights(chunks: Sequence[Any]) -> dict[str, dict[str, Any]]:
-    """Without `_extra_state`, which only fp8 uses."""
+    """Return each chunk's sharded state dict, without `_extra_state`, which only fp8 uses."""
     return {
         f"chunk{number}": {
             name: shard
@@ -46,7 +46,7 @@ def derived_seed(*parts: object) -> int:
 
 
 def random_source(model: Model, seed: int, device: torch.device) -> Source:
-    """Megatron's distributions, each tensor drawn from a seed of its own."""
+    """Return a source of initial weights, with Megatron's distributions and a seed each."""
     blocks = model.layers if model.hybrid_pattern else 2 * model.layers
 
     def draw(key: str, index: tuple[int, ...], shape: tuple[int, ...]) -> torch.Tensor:
@@ -67,7 +67,7 @@ def random_source(model: Model, seed: int, device: torch.device) -> Source:
 
 @torch.no_grad()
 def fill(chunks: Sequence[Any], source: Source) -> None:
-    """Rows that pad the vocabulary become zero."""
+    """Fill this rank's shards from `source`. Rows that pad the vocabulary become zero."""
     shards = sharded_weights(chunks)
     apply_factories(shards)  # a gated FFN's weight becomes two views, gate and up
     for shard in nested_values(shards):

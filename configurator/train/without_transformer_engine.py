@@ -1,4 +1,4 @@
-"""What megatron-core's local layers lack, on a GPU or a CPU."""
+"""Patches that let megatron-core's local layers run without Transformer Engine."""
 
 import importlib.util
 from typing import Any
@@ -33,7 +33,7 @@ def apply() -> None:
 
 
 class Norm(nn.Module):
-    """The stock norm refuses sequence parallelism and weights that are centred on zero."""
+    """A LayerNorm or RMSNorm that, unlike the stock one, takes sp and zero-centred weights."""
 
     def __init__(self, config: Any, width: int, eps: float) -> None:
         super().__init__()

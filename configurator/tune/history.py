@@ -1,4 +1,4 @@
-"""The results of a job's trials, as a run table that is whole at every moment."""
+"""The results of a job's trials, kept as a run table that is rewritten atomically."""
 
 import contextlib
 import fcntl
@@ -83,6 +83,7 @@ def has_history(folder: Path, digest: str) -> bool:
 
 @contextlib.contextmanager
 def only_tuner_in(folder: Path) -> Iterator[None]:
+    """Lock the folder for this tuner, or raise if another one holds it."""
     write_folder(folder, {}, overwrite=False, keep_others=True)  # makes it, or says why not
     path = folder / TUNER_LOCK_NAME
     # Trials empty their folders and their logs.
@@ -92,7 +93,7 @@ def only_tuner_in(folder: Path) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ConfiguratorError(
-                f"Another configure tune is at work in {folder}. Wait, or choose another out."
+                f"Another configure tune is running in {folder}. Wait, or choose another out."
             ) from None
         except OSError:  # some network file systems have no locks
             pass

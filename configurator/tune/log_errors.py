@@ -1,4 +1,4 @@
-"""What a log says went wrong."""
+"""Finds the cause of a failure in a log."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ MOST_ERRORS = 1000  # that are weighed as the cause
 
 
 class Sign:
-    """Lines of one kind. Looking for the `hints` first keeps a long log quick."""
+    """A kind of log line, as regular expressions. Cheap substring `hints` are tried first."""
 
     def __init__(self, hints: Sequence[str], *forms: str) -> None:
         self._hints, self._form = hints, re.compile("|".join(forms))
@@ -65,7 +65,7 @@ _ECHO = re.compile(r"Connection (?:closed|reset) by peer|Broken pipe|remote proc
 
 
 def first_error(lines: Sequence[str], after: int) -> int | None:
-    """The line that best says why a run failed, of those after line number `after`."""
+    """Return the number of the line after `after` that best says why a run failed."""
     later = [n for n in ERROR.line_numbers(lines) if n > after][:MOST_ERRORS]
     found = [n for n in later if not _is_ignored(lines, n)]
     own = [n for n in found if not is_secondary(lines[n])]
@@ -81,7 +81,7 @@ def _is_aftermath(line: str) -> bool:
 
 
 def _is_ignored(lines: Sequence[str], number: int) -> bool:
-    """Python prints, and goes on from, errors in destructors and in logging."""
+    """Return whether Python carried on after this error, as in destructors and logging."""
     for line in reversed(lines[max(number - 60, 0) : number]):
         text = split_rank(line)[1]
         if not text.startswith("  ") and "Traceback" not in text:
@@ -100,7 +100,7 @@ def cleaned(line: str) -> str:
 
 
 def last_lines(lines: Sequence[str], cause: int | None) -> list[str]:
-    """Up to the launcher's own report, where the cause comes before that."""
+    """Return the log's last lines, without any launcher's report that follows the cause."""
     end = len(lines)
     if cause is not None and not _is_aftermath(lines[cause]):
         end = next((n for n in range(cause + 1, end) if _is_aftermath(lines[n])), end)

@@ -1,4 +1,4 @@
-"""Any file as lines of plain text."""
+"""Reads a log of any size or encoding as lines of plain text."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The numbers that a log gives for a name."""
+"""Extracts the values of a named metric from a log's lines."""
 
 import functools
 import itertools
@@ -35,7 +35,7 @@ class Sample(NamedTuple):
 
 
 def samples_in(lines: Sequence[str], name: str) -> list[Sample]:
-    """One rank's finite values. A progress bar that is drawn again gives one for each step."""
+    """Return one rank's finite values of `name`. A redrawn progress bar gives one per step."""
     by_rank: dict[str, list[Sample]] = defaultdict(list)
     bar_steps: dict[str, str | None] = {}
     mentions = [number for number, line in enumerate(lines) if name in line]
@@ -61,14 +61,14 @@ def samples_in(lines: Sequence[str], name: str) -> list[Sample]:
 
 @functools.cache
 def _whole_word(name: str) -> re.Pattern[str]:
-    """A digit may come just before it, as in 1.5it/s."""
+    """Return a pattern for `name` as a whole word. A digit may precede it, as in 1.5it/s."""
     start = r"(?<![^\W\d])(?<!\w[-./@])" if re.match(r"\w", name) else ""
     end = r"(?![\w/@]|[-.]\w)" if re.search(r"\w$", name) else ""
     return re.compile(start + re.escape(name) + end)
 
 
 def _values(line: str, name: str) -> Iterator[tuple[str, int]]:
-    """Each number's text, and where it ends."""
+    """Yield the text of each value of `name` in the line, and where that text ends."""
     for match in itertools.islice(_whole_word(name).finditer(line), MENTIONS_PER_LINE):
         start, end = match.span()
         if sign := _SIGN.match(line, end):
@@ -83,7 +83,7 @@ def _values(line: str, name: str) -> Iterator[tuple[str, int]]:
 
 
 def _beside(line: str, start: int, end: int, *, is_unit: bool) -> re.Match[str] | None:
-    """`1.5 name`, or else `name 1.5`."""
+    """Match the number beside a name: `1.5 name`, or else `name 1.5`."""
     before = _BEFORE.search(line, max(start - NEAR_CHARACTERS, 0), start)
     after = _AFTER.match(line, end)
     if before is None:

@@ -1,4 +1,4 @@
-"""Logs of any jobs as measured runs. docs/tuning.md states the rules."""
+"""Turns the logs of any jobs into measured runs. docs/tuning.md states the rules."""
 
 import functools
 import math
@@ -36,7 +36,7 @@ _NO_BLOCK = (
 
 
 class Given(NamedTuple):
-    """What the user says, for the logs that do not."""
+    """The cluster and vocabulary that the user gave, for logs that do not state them."""
 
     # The fields to set, from the cluster of the recipe beside a log if there is one.
     cluster_changes: Callable[[Cluster | None], Mapping[str, Any]]
@@ -101,7 +101,7 @@ def _folder_of_job(log: Path) -> Path:
 
 
 def _joined_with_other_ranks(jobs: Mapping[Path, list[LoggedJob]]) -> dict[Path, list[LoggedJob]]:
-    """Give a log with arguments the files that can only be of its job.
+    """Merge each log that has arguments with the other ranks' logs of the same job.
 
     Rank 0 prints the arguments, the last rank the steps, and any rank's stderr an error.
     """

@@ -29,7 +29,7 @@ _STEP, _SECOND = r"(?:step|it|iter|iteration)s?", r"(?:s|secs?|seconds?)"
 Logs = Mapping[Path, Sequence[str]]
 
 
-class _Said(NamedTuple):
+class _LogLine(NamedTuple):
     """A line of a log."""
 
     lines: Sequence[str]
@@ -41,13 +41,13 @@ class _Said(NamedTuple):
 
 
 class _Trouble(NamedTuple):
-    memory: _Said | None
-    error: _Said | None
+    memory: _LogLine | None
+    error: _LogLine | None
     was_stopped: bool  # from outside, before any error
 
 
 def samples(files: Sequence[Path], metric: Metric) -> list[float]:
-    """In order, warm-up included."""
+    """Return the metric's values in the logs, in order, including the warm-up."""
     return _series({file: lines_of(file) for file in files}, metric.name, is_whole=False)
 
 
@@ -60,7 +60,7 @@ def result_of(
     ending: Ending | None,
     enough_samples: int,
 ) -> Result:
-    """`ending` is None for a run launched by hand."""
+    """Return a trial's result from its logs. `ending` is None for a run launched by hand."""
     logs = {file: lines for file in files if (lines := lines_of(file))}
     is_whole = ending is not None and ending.exit_code == 0
     values = _series(logs, metric.name, is_whole)
@@ -82,7 +82,7 @@ def result_of(
 
 
 def _average(values: Sequence[float]) -> float:
-    """The first third is warm-up."""
+    """Return the median after the first third of the values, which is warm-up."""
     return statistics.median(values[math.ceil(len(values) / 3) :] or values)
 
 
@@ -106,7 +106,7 @@ def step_samples(lines: Sequence[str]) -> list[Sample]:
 
 
 def _series(logs: Logs, name: str | None, is_whole: bool) -> list[float]:
-    """From one file, since several tell of the same steps: a .jsonl, or else the fullest."""
+    """Return a metric's values from one of the logs: a .jsonl, or else the fullest."""
     found = [(file.suffix == ".jsonl", _samples_of(lines, name)) for file, lines in logs.items()]
     _, best = max(found, key=lambda x: (x[0] and bool(x[1]), len(x[1])), default=(False, []))
     if len(best) > 1 and best[-1].may_be_cut and not is_whole:
@@ -115,7 +115,10 @@ def _series(logs: Logs, name: str | None, is_whole: bool) -> list[float]:
 
 
 def _seconds_by_unit(name: str, value: float, gbs: int, seq: int) -> float | None:
-    """Only where the whole name leaves no doubt: tokens/s may be those of one GPU."""
+    """Return the step time that a metric implies, or None if its name leaves any doubt.
+
+    For example, tokens/s may be those of one GPU or of all.
+    """
     unit = re.sub(r"[\s_-]+", " ", name.lower()).strip()
     unit = re.sub(r" per | ?/ ?", "/", unit)
     # PaddleNLP's interval_samples_per_second counts the whole global batch.
@@ -139,21 +142,26 @@ def _printed(logs: Logs) -> list[Sequence[str]]:
 
 
 def _trouble_in(lines: Sequence[str], metric: Metric, has_failed: bool) -> _Trouble:
-    """A run that took further steps got over what came before them, unless it is known to have
-    failed: then those steps may only have been late, out of a buffer."""
+    """Return the out-of-memory line, the error and any outside stop that ended a run.
+
+    Errors before the last logged step are ignored, since the run got over them. If it is known to
+    have failed they count, because that step may only have come late out of a buffer.
+    """
     found = _samples_of(lines, metric.name)
     last = found[-1].line_number if found else -1
     error = first_error(lines, last)
     if has_failed and (error is None or is_secondary(lines[error])):
         error, last = first_error(lines, -1), -1
     memory = (
-        _Said(lines, n)
+        _LogLine(lines, n)
         for n in log_errors.MEMORY.line_numbers(lines)
         if n > last or (has_failed and log_errors.ERROR.is_in(lines[n]))
     )
     until = len(lines) if error is None else error
     was_stopped = any(last < n <= until for n in log_errors.STOPPED.line_numbers(lines))
-    return _Trouble(next(memory, None), None if error is None else _Said(lines, error), was_stopped)
+    return _Trouble(
+        next(memory, None), None if error is None else _LogLine(lines, error), was_stopped
+    )
 
 
 def ends_out_of_memory(lines: Sequence[str]) -> bool:
@@ -162,8 +170,8 @@ def ends_out_of_memory(lines: Sequence[str]) -> bool:
 
 def _failure(
     logs: Logs, metric: Metric, ending: Ending | None, count: int, enough: int
-) -> tuple[str, str, _Said | None] | None:
-    """The status, its cause, and the line that shows it."""
+) -> tuple[str, str, _LogLine | None] | None:
+    """Return a failed trial's status, cause and telling line, or None if it succeeded."""
     has_succeeded = ending is not None and ending.exit_code == 0 and not ending.slurm_state
     if has_succeeded and count:
         return None
@@ -190,7 +198,7 @@ def _failure(
     return NO_METRIC, f"The log has no {what}.", None
 
 
-def _crash_cause(logs: Logs, ending: Ending | None, error: _Said | None) -> str:
+def _crash_cause(logs: Logs, ending: Ending | None, error: _LogLine | None) -> str:
     code = ending.exit_code if ending else None
     parts = []
     if ending and ending.slurm_state == "FORGOTTEN":
@@ -207,4 +215,6 @@ def _crash_cause(logs: Logs, ending: Ending | None, error: _Said | None) -> str:
         (error is None or "ChildFailedError" in error.text or "Killed" in error.text)
         and any(log_errors.KILLED.line_numbers(lines) for lines in _printed(logs))
     )
-    return cause + " SIGKILL often means that the machine ran out of memory." * was_killed
+    if was_killed:
+        cause += " SIGKILL often means that the machine ran out of memory."
+    return cause

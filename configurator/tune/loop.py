@@ -1,4 +1,4 @@
-"""Trial after trial, until nothing left is likely to win or a limit is reached."""
+"""The tuning loop: runs trials until nothing left is likely to win, or a limit is reached."""
 
 import math
 import time
@@ -41,7 +41,10 @@ def with_predictions(
 
 
 def _costs(results: Mapping[int, Result], metric: Metric) -> dict[int, float | str]:
-    """Positive, and lower where better. A metric that is not positive has no ratios to learn."""
+    """Return each trial's cost (positive, lower is better), or its status if it failed.
+
+    If any value of the metric is not positive, ratios mean nothing, and all costs are 1.
+    """
     values = {n: x.value or 0 for n, x in results.items() if x.status == OK}
     has_ratios = all(value > 0 for value in values.values())
     costs = {n: (1 / x if metric.maximize else x) if has_ratios else 1.0 for n, x in values.items()}
@@ -61,13 +64,13 @@ class Tuner:
 
     @property
     def tried(self) -> list[Tried]:
-        """In the order of the history, without trials that the request no longer allows."""
+        """The trials in the history, in order, without those that the request no longer allows."""
         known = {option.name: option for option in self.options}
         results = [(known[name], x) for name, x in self.history.results.items() if name in known]
         return with_predictions(results, self.calibration)
 
     def run(self) -> str:
-        """Says why it stopped."""
+        """Run trials, and return a sentence that says why they stopped."""
         deadline = time.monotonic() + self.limits.total_seconds
         for name, result in self.history.results.items():
             self._widen_after(name, result)
@@ -97,7 +100,7 @@ class Tuner:
         return (self.options[choice.index], choice.chance) if choice else (None, 0)
 
     def _try(self, option: Option, deadline: float) -> bool:
-        """False if the time ran out. A trial that was only cut short by that says nothing."""
+        """Run and record a trial. Return False, recording nothing, if the deadline cut it short."""
         limits, number = self.limits, len(self.history.results) + 1
         own_seconds = (number == 1 and limits.first_trial_seconds) or limits.trial_seconds
         if time.monotonic() >= deadline:

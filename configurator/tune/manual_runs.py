@@ -40,7 +40,7 @@ def is_log(file: Path) -> bool:
 
 
 def files_in(folder: Path) -> Iterator[Path]:
-    """Shallowest first within each branch, and in the same order on any file system."""
+    """Yield the files under a folder, in the same order on any file system."""
     count = 0
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(x for x in folders if not _NOT_OF_A_RUN.fullmatch(x))
@@ -51,7 +51,7 @@ def files_in(folder: Path) -> Iterator[Path]:
 
 
 def _recipes(files: list[Path]) -> dict[Path, Recipe]:
-    """A plan's own files must be sound. Any other YAML file may be something else."""
+    """Return the recipes among the files. Only a plan's own YAML files must be readable."""
     recipes = {}
     for file in (x for x in files if x.suffix in (".yaml", ".yml")):
         if (file.parent.parent / LOCK_NAME).exists():
@@ -107,7 +107,7 @@ def find_runs(
 
 
 def of_last_job(logs: list[Path]) -> list[Path]:
-    """A job that failed is submitted again from the same folder, and leaves its log there."""
+    """Return the logs without the Slurm logs of earlier submissions of the same job."""
     ids = {log: int(match[1]) for log in logs if (match := _SLURM_LOG.fullmatch(log.name))}
     return [log for log in logs if log not in ids or ids[log] == max(ids.values())]
 

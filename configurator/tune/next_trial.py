@@ -31,7 +31,7 @@ class Choice(NamedTuple):
 
 
 class Chooser:
-    """For the layouts of one job. It reads nothing measured from `runs`, and keeps no state."""
+    """Chooses among one job's layouts. It is stateless, and ignores measurements in `runs`."""
 
     def __init__(
         self, runs: Sequence[Run], calibration: Calibration, *, costs_are_seconds: bool = True
@@ -44,7 +44,7 @@ class Chooser:
         self._speeds = Speeds(predictor, values, self._likeness, in_seconds=costs_are_seconds)
 
     def ruled_out_gib(self, outcomes: Outcomes) -> float:
-        """The predicted peak at and above which nothing more is tried; infinite if there is none.
+        """Return the predicted peak from which on nothing more is tried, or infinity.
 
         It is the least that ran out of memory, but never as little as has been seen to fit.
         """
@@ -53,7 +53,7 @@ class Chooser:
         return max(float(overflowed_gib), math.nextafter(fitted_gib, math.inf))
 
     def next(self, outcomes: Outcomes) -> Choice | None:
-        """None when everything is tried or ruled out."""
+        """Return the most promising untried layout, or None if all are tried or ruled out."""
         limit_gib, costs = self.ruled_out_gib(outcomes), _costs(outcomes)
         left = self.peak_gib < limit_gib
         left[list(outcomes)] = False
@@ -77,7 +77,7 @@ class Chooser:
 
 
 def _features_of(layouts: Sequence[Layout]) -> Column:
-    """Return [feature, layout]: who uses each thing that a cluster's software may not be up to."""
+    """Return [feature, layout]: which layouts use each feature that a cluster may lack."""
     x = Layouts.of(layouts)
     features = [x.ep_overlap, x.cuda_graphs, x.activation_offload, x.offload]
     features += [column == n for column in (x.dispatcher, x.loss) for n in set(column) - {0}]

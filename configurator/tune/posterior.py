@@ -2,7 +2,7 @@
 
 RESIDUAL, the two reaches, NOISE and ROUGHNESS were chosen on the published sweeps (docs/tuning.md).
 PEAK_ERROR is the memory model's error. MINOR_STEP and LIMIT_ERROR are a judgement.
-Errors are in logarithms, so about shares.
+Errors are in logarithms, so relative.
 """
 
 import itertools
@@ -47,7 +47,7 @@ class Forecast(NamedTuple):
 
 
 def likeness_of(layouts: Sequence[Layout]) -> Column:
-    """Return for each pair the share of their errors that they have in common."""
+    """Return the correlation between the prediction errors of each pair of layouts."""
     x = Layouts.of(layouts)
     dp, layers = np.array([(y.dp, sum(map(sum, y.chunk_layers or ((1,),)))) for y in layouts]).T
     recomputed = recomputed_share(x, layers / (x.pp * x.vpp))
@@ -67,8 +67,8 @@ def likeness_of(layouts: Sequence[Layout]) -> Column:
     return np.asarray((np.exp(-doublings / TREND_REACH) + np.exp(-doublings / LOCAL_REACH)) / 2)
 
 
-def _doubt_about(key: str) -> float:
-    """Return the standard deviation of a constant's logarithm. `forecast` has its own for pace."""
+def _log_deviation(key: str) -> float:
+    """Return the standard deviation of a constant's logarithm; 0 for the overall slowdown."""
     prior = prior_of(key)
     return 0 if key.startswith("pace") else FREEDOM * math.log(prior.high / prior.low) / 4
 
@@ -80,14 +80,14 @@ class Speeds:
         self, predictor: Predictor, values: Values, likeness: Column, *, in_seconds: bool
     ) -> None:
         self._predictor, self._values, self._in_seconds = predictor, values, in_seconds
-        self._doubts = np.array([_doubt_about(key) for key in predictor.keys])
+        self._deviations = np.array([_log_deviation(key) for key in predictor.keys])
         self._residual = 2 * RESIDUAL**2 * likeness
         self.log_seconds = np.log(predictor.step_seconds(values))
-        self._effects = predictor.slopes(values) * self._doubts[:, None]
+        self._effects = predictor.slopes(values) * self._deviations[:, None]
         self._shipped = self.log_seconds, self._effects.T @ self._effects + self._residual
 
     def _refitted(self, tried: Sequence[int], log_costs: Column) -> tuple[Column, Column]:
-        """Return the prior mean and covariance by the tangent at the constants that fit the trials.
+        """Return the prior mean and covariance, linearised at the constants that fit the trials.
 
         A layer takes as long as the slower of host and GPU, so the shipped constants' tangent
         alone would go on crediting a faster host where the GPU is already the limit.
@@ -99,12 +99,12 @@ class Speeds:
         priors = [prior_of(key) for key in keys]
         start = np.array([self._values.get(k, x.value) for k, x in zip(keys, priors, strict=True)])
         low, high = np.array([(x.low, x.high) for x in priors]).T
-        moved = start * np.exp(effects @ weights * self._doubts)
+        moved = start * np.exp(effects @ weights * self._deviations)
         moved = np.clip(moved, np.minimum(low, start), np.maximum(high, start))
         values = {**self._values, **dict(zip(keys, moved.tolist(), strict=True))}
         slopes = self._predictor.slopes(values)
         mean = np.log(self._predictor.step_seconds(values)) - np.log(moved / start) @ slopes
-        effects = slopes * self._doubts[:, None]
+        effects = slopes * self._deviations[:, None]
         return mean, effects.T @ effects + self._residual
 
     def forecast(self, costs: Mapping[int, float], margin: float) -> Forecast:

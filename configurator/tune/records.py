@@ -1,4 +1,4 @@
-"""What the parts of the tuner hand one another."""
+"""The records that the parts of the tuner pass to one another."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class Metric(NamedTuple):
 
 @dataclass(frozen=True)
 class Option:
-    """One thing that could be tried."""
+    """A layout that the tuner could try."""
 
     name: str  # unique in its job, and fit to name a folder
     recipe: Recipe  # for the cost model

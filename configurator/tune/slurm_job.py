@@ -1,4 +1,4 @@
-"""One job at Slurm's controller: submitting it, asking after it, and cancelling it."""
+"""Submits, queries and cancels one trial's Slurm job."""
 
 import math
 import os
@@ -40,7 +40,7 @@ exit $code
 """
 
 
-class Sighting(NamedTuple):
+class JobState(NamedTuple):
     state: str
     seconds: float = 0.0  # of running
     reason: str = ""  # for waiting
@@ -52,7 +52,7 @@ class Exit(NamedTuple):
 
 
 def job_id(folder: Path) -> list[str]:
-    """The number, then the cluster if sbatch named one. Empty where nothing was submitted."""
+    """Return a trial's job number, then its cluster if any; empty if nothing was submitted."""
     try:
         text = (folder / JOB_ID_NAME).read_text(errors="replace")
     except OSError:
@@ -70,7 +70,7 @@ def noted_exit(folder: Path) -> Exit | None:
 
 
 def submit(script: Path, folder: Path, limit_seconds: float, lock: int) -> str:
-    """Gives sbatch's complaint, if it has one."""
+    """Submit a trial's script, and return sbatch's error message, or "" on success."""
     head = re.match(r"(?:[ \t]*(?:#.*)?\n)*", script.read_text(encoding="utf-8"))
     directives = re.findall(r"^#SBATCH.*\n", head[0] if head else "", re.M)
     exit_file = quoted(str(folder / EXIT_NAME))
@@ -100,7 +100,10 @@ def submit(script: Path, folder: Path, limit_seconds: float, lock: int) -> str:
 
 
 def find_again(folder: Path) -> bool:
-    """sbatch may have given up on a job that got through. False if the controller is silent."""
+    """Look for a job that got through although sbatch failed, and record its id.
+
+    Return False if the controller does not answer.
+    """
     options = ["--noheader", "--states=all", "--format=%i %T %o"]
     done = _ask("squeue", *options, f"--user={os.getuid()}")
     ours = re.escape(str(folder / WRAPPER_NAME))
@@ -112,11 +115,11 @@ def find_again(folder: Path) -> bool:
     return done.returncode == 0
 
 
-def look(folder: Path) -> Sighting | None:
-    """None where the controller does not answer."""
+def look(folder: Path) -> JobState | None:
+    """Return the job's state, or None if the controller does not answer."""
     number, *cluster = job_id(folder) or [""]
     if not number:
-        return Sighting(FORGOTTEN)
+        return JobState(FORGOTTEN)
     options = ["--noheader", "--states=all", "--format=%T|%M|%r|%o", *_on(cluster)]
     done = _ask("squeue", *options, f"--jobs={number}")
     if done.returncode and b"Invalid job id" not in done.stderr:
@@ -124,11 +127,11 @@ def look(folder: Path) -> Sighting | None:
     # Ids are used again, so a job is ours only if it runs our file.
     ours = re.escape(str(folder / WRAPPER_NAME))
     found = re.search(rf"^(\w+)\|(.*?)\|(.*?)\|{ours}$", os.fsdecode(done.stdout), re.M)
-    return Sighting(found[1], _seconds(found[2]), found[3]) if found else Sighting(FORGOTTEN)
+    return JobState(found[1], _seconds(found[2]), found[3]) if found else JobState(FORGOTTEN)
 
 
 def cancel(folder: Path) -> bool:
-    """Whether the job is now sure to end."""
+    """Cancel the job, and return whether it is now sure to end."""
     seen = look(folder)
     if seen is None or seen.state in FINAL_STATES:
         return seen is not None
@@ -141,18 +144,18 @@ def _on(cluster: list[str]) -> list[str]:
 
 
 def _literal_pattern(path: str) -> str:
-    """Slurm expands % in a file name, unless the name has a backslash; those it unescapes."""
+    """Escape a path for --output. Slurm expands % in it, unless it has a backslash."""
     return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
 
 
 def _seconds(clock: str) -> float:
-    """From [[days-]hours:]minutes:seconds. Clocks that disagree give INVALID."""
+    """Parse [[days-]hours:]minutes:seconds. Slurm's INVALID gives 0."""
     parts = reversed(re.findall(r"\d+", clock))
     return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
 
 
 def _environment() -> dict[str, str]:
-    """Without the user's defaults that would hide the job, or make a command wait."""
+    """Return the environment without Slurm defaults that would hide the job or make us wait."""
     unwanted = ("SQUEUE_", "SCANCEL_", "SBATCH_WAIT=")
     return {k: v for k, v in os.environ.items() if not f"{k}=".startswith(unwanted)}
 

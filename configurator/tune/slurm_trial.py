@@ -10,16 +10,16 @@ from configurator.errors import ConfiguratorError, shown
 from configurator.files.writing import write_atomically
 from configurator.tune import slurm_job
 from configurator.tune.records import LOG_NAME
-from configurator.tune.slurm_job import FINAL_STATES, FORGOTTEN, Sighting
+from configurator.tune.slurm_job import FINAL_STATES, FORGOTTEN, JobState
 from configurator.tune.trial_outcome import (
     ENDING_NAME,
     GRACE_SECONDS,
     Ending,
-    gently,
     interruptions,
     naming_file_errors,
     recorded_ending,
-    turn_to_run,
+    run_lock,
+    throttled,
 )
 
 POLL_SECONDS = 0.2
@@ -40,7 +40,7 @@ def is_submitted(folder: Path) -> bool:
     """Whether a job was submitted for this folder, and its ending is still to be learned."""
     if not folder.is_dir():
         return False
-    with naming_file_errors(folder), turn_to_run(folder):
+    with naming_file_errors(folder), run_lock(folder):
         return bool(slurm_job.job_id(folder)) and recorded_ending(folder) is None
 
 
@@ -52,9 +52,10 @@ def run_on_slurm(
     cancel_at: float = math.inf,
     has_enough: Callable[[], bool] = lambda: False,
 ) -> Ending:
-    """`limit_seconds` count from the job's start, not from its submission.
+    """Run a trial as a Slurm job, or attach to one already submitted, and return its ending.
 
-    At `cancel_at`, on the monotonic clock, it is cancelled even if it still waits in the queue.
+    `limit_seconds` count from the job's start, not from its submission. At `cancel_at`, on the
+    monotonic clock, it is cancelled even if it still waits in the queue.
     """
     folder, attach = folder.resolve(), is_submitted(folder)
     with naming_file_errors(folder), interruptions() as received:
@@ -76,7 +77,7 @@ def run_on_slurm(
 
 def _submit(script: Path, folder: Path, limit: float, received: Sequence[int]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with turn_to_run(folder) as lock:
+    with run_lock(folder) as lock:
         for name in (slurm_job.JOB_ID_NAME, slurm_job.EXIT_NAME, ENDING_NAME, LOG_NAME):
             (folder / name).unlink(missing_ok=True)
         deadline, may_submit = time.monotonic() + SUBMIT_SECONDS, True
@@ -96,9 +97,9 @@ def _watch(
     has_enough: Callable[[], bool],
     received: Sequence[int],
 ) -> Ending | None:
-    """None if the user interrupts."""
-    began = answered = hopeful = working = time.monotonic()
-    seen, due, deadline, is_enough = Sighting("PENDING"), began, math.inf, gently(has_enough)
+    """Poll the job until it ends, and return its ending, or None if the user interrupts."""
+    began = answered = last_startable = working = time.monotonic()
+    seen, due, deadline, is_enough = JobState("PENDING"), began, math.inf, throttled(has_enough)
     while not received:
         now, noted = time.monotonic(), slurm_job.noted_exit(folder)
         if seen.state == "RUNNING" and deadline == math.inf and is_enough():
@@ -111,11 +112,11 @@ def _watch(
         due = now + min(max((now - began) / 10, 2 * POLL_SECONDS), LONGEST_PAUSE_SECONDS)
         if news is None:
             if noted:
-                return _ending(Sighting(FORGOTTEN), folder, limit, has_enough)
+                return _ending(JobState(FORGOTTEN), folder, limit, has_enough)
             if now - answered > LONGEST_SILENCE_SECONDS:
                 raise ConfiguratorError(
                     f"Slurm has stopped answering about job {slurm_job.job_id(folder)[0]}. "
-                    "When it is back, run the same command again: it takes the job up."
+                    "When it is back, run the same command again: it resumes watching the job."
                 )
             continue
         seen, answered = news, now
@@ -124,7 +125,7 @@ def _watch(
         if seen.state != "COMPLETING":
             working = now
         elif now - working > LEAVING_SECONDS:  # a node that hangs keeps it so for ever
-            return _ending(Sighting(FORGOTTEN, seen.seconds), folder, limit, has_enough)
+            return _ending(JobState(FORGOTTEN, seen.seconds), folder, limit, has_enough)
         if seen.state != "COMPLETING" and not slurm_job.noted_exit(folder):
             left_seconds = cancel_at - now
             if seen.state == "RUNNING":
@@ -134,8 +135,8 @@ def _watch(
             elif slurm_job.cancel(folder):
                 return Ending(None, True, seen.seconds)
         if seen.reason not in _HOPELESS_REASONS:
-            hopeful = now
-        elif now - hopeful >= HOPELESS_SECONDS:
+            last_startable = now
+        elif now - last_startable >= HOPELESS_SECONDS:
             _withdraw(folder, received)
             raise ConfiguratorError(
                 f"Slurm would never start the trial in {folder} ({seen.reason}). "
@@ -145,7 +146,7 @@ def _watch(
     return Ending(0, False, noted.seconds) if noted and noted.code == 0 else None
 
 
-def _ending(seen: Sighting, folder: Path, limit: float, has_enough: Callable[[], bool]) -> Ending:
+def _ending(seen: JobState, folder: Path, limit: float, has_enough: Callable[[], bool]) -> Ending:
     noted = slurm_job.noted_exit(folder)
     seconds = noted.seconds if noted else seen.seconds
     code = noted.code if noted else None
@@ -161,7 +162,7 @@ def _ending(seen: Sighting, folder: Path, limit: float, has_enough: Callable[[],
 
 
 def _withdraw(folder: Path, received: Sequence[int]) -> None:
-    """A job that cannot be cancelled stays remembered, for the next tuner to take up."""
+    """Cancel the job and forget it. If that fails, it stays recorded for the next tuner."""
     if slurm_job.cancel(folder):
         try:
             _wait_until_gone(folder, lambda: len(received) > 1)

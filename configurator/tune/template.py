@@ -1,4 +1,4 @@
-"""A command of the user's, with places such as {tp} for the layout."""
+"""A user's command, with placeholders such as {tp} for the layout."""
 
 import re
 from collections.abc import Sequence
@@ -57,12 +57,12 @@ class Template:
         self._takes_all = not self.names.isdisjoint(_WHOLE_LAYOUT)
         if not (self._takes_all or self.names.intersection(AXES)):
             raise InputError(
-                "command has no place for the layout, so every trial would be the same. "
+                "command has no placeholder for the layout, so every trial would be the same. "
                 'Write, for example, command="python train.py --tp {tp} --micro-batch {mbs}".'
             )
 
     def pins(self, recipe: Recipe, given: Pins) -> Pins:
-        """An axis that the command is not told of stays as pinned, or else at its plainest."""
+        """Return pins that hold each axis without a placeholder as given, or at its default."""
         if self._takes_all:  # but a feature also needs code or variables, which it may not have
             plain = plain_pins(recipe)
             return {x: values for x, values in plain.items() if x not in self.names} | dict(given)
@@ -76,7 +76,7 @@ class Template:
         return {x: (getattr(Layout(), x),) for x in untold if x not in following} | dict(given)
 
     def expressible(self, options: Sequence[Option]) -> list[Option]:
-        """Each different command once. One that is told no split is taken to split evenly."""
+        """Return one option per distinct command. Without {stage_layers}, splits must be even."""
         if self._takes_all:
             return list(options)
         told = options if "stage_layers" in self.names else filter(None, map(_even, options))
@@ -86,7 +86,7 @@ class Template:
         return list(distinct.values())
 
     def start(self, option: Option, folder: Path, is_full_run: bool) -> Start:
-        """For a trial, the option's recipe is already cut short."""
+        """Return the command with its placeholders filled in from the option's recipe."""
         recipe, values = option.recipe, _values(option.recipe, folder)
 
         def filled(place: re.Match[str]) -> str:

@@ -23,7 +23,7 @@ _LOADING = ("--load", "--exit-on-missing-checkpoint")
 
 
 def shortened(recipe: Recipe, steps: int, data_cache: Path) -> Recipe:
-    """The first steps of the run, at its last batch, without validation or its checkpoints."""
+    """Return a trial's recipe: `steps` steps at the last batch, without saves or validation."""
     training, schedule = recipe.training, recipe.training.schedule
     warmup_steps = min(schedule.warmup_steps, steps - 1)
     # The same slope as the real warm-up: at the full rate, the loss could overflow.
@@ -51,7 +51,7 @@ def shortened(recipe: Recipe, steps: int, data_cache: Path) -> Recipe:
 
 
 def _without_load(words: Sequence[str]) -> tuple[str, ...]:
-    """Megatron-LM would find its last step done already, under another schedule."""
+    """Drop --load, with which Megatron-LM would find the trial's steps already done."""
     return tuple(
         word
         for before, word in itertools.pairwise(("", *words))
@@ -60,7 +60,7 @@ def _without_load(words: Sequence[str]) -> tuple[str, ...]:
 
 
 def command_files(start: Start, recipe: Recipe, comments: Sequence[str]) -> dict[str, Content]:
-    """For Slurm the command becomes launch.sh, and so runs once on each node."""
+    """Return the files that a user's command needs. Under Slurm it becomes launch.sh."""
     if recipe.launch.launcher != "slurm":
         return {**start.files}
     lines = [f"export {name}={quoted(value)}" for name, value in recipe.launch.env.items()]
@@ -97,7 +97,7 @@ class Trials:
         (self.folder(option) / _UNRECORDED).unlink(missing_ok=True)
 
     def run(self, option: Option, limit_seconds: float, cancel_at: float) -> Result:
-        """`cancel_at` is on the monotonic clock."""
+        """Run a trial, or collect one that a killed tuner left. `cancel_at` is monotonic time."""
         folder, recipe = self.folder(option), option.recipe
         files = [folder / "metrics.jsonl", folder / LOG_NAME]
         words = () if self.is_unrecorded(option) else self._prepared(option)
@@ -128,7 +128,7 @@ class Trials:
         return logs.result_of(files, self.metric, gbs, seq, ending=ending, enough_samples=enough)
 
     def _prepared(self, option: Option) -> Sequence[str]:
-        """Makes the trial's folder anew, and gives the command that starts it here."""
+        """Write the trial's folder anew, and return the command that starts it on this machine."""
         folder = self.folder(option)
         recipe = shortened(option.recipe, self.steps, self.out / "data-cache")
         comments = [f"A trial of {option.name}, for {self.steps} steps."]

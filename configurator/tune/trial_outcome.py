@@ -33,8 +33,11 @@ def recorded_ending(folder: Path) -> Ending | None:
 
 
 @contextlib.contextmanager
-def turn_to_run(folder: Path) -> Iterator[int]:
-    """Waits for what a killed tuner left. A process that inherits the descriptor keeps the turn."""
+def run_lock(folder: Path) -> Iterator[int]:
+    """Hold the lock on running trials, waiting for any that a killed tuner left.
+
+    It yields the descriptor. A child process that inherits it keeps the lock.
+    """
     import fcntl  # not on Windows, where planning must still work
 
     with (folder.parent / LOCK_NAME).open("ab") as lock:
@@ -66,8 +69,8 @@ def interruptions() -> Iterator[list[int]]:
         yield received
 
 
-def gently(question: Callable[[], bool]) -> Callable[[], bool]:
-    """Asks at most once a second and for a fiftieth of the time: the trial is being timed."""
+def throttled(question: Callable[[], bool]) -> Callable[[], bool]:
+    """Wrap a check so that it runs at most once a second and 2% of the time, and stays true."""
     due, answer = 0.0, False
 
     def ask() -> bool:

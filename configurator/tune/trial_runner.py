@@ -18,11 +18,11 @@ from configurator.tune.trial_outcome import (
     GRACE_SECONDS,
     UNBUFFERED,
     Ending,
-    gently,
     interruptions,
     naming_file_errors,
     recorded_ending,
-    turn_to_run,
+    run_lock,
+    throttled,
 )
 
 __all__ = ["Ending", "earlier_ending", "is_submitted", "run_locally", "run_on_slurm"]
@@ -32,10 +32,10 @@ POLL_SECONDS = 0.1
 
 
 def earlier_ending(folder: Path) -> Ending | None:
-    """Of a trial that no tuner was left to record. Waits until its processes are gone."""
+    """Return the ending of a trial whose tuner was killed, once its processes are gone."""
     if not folder.is_dir():
         return None
-    with naming_file_errors(folder), turn_to_run(folder):
+    with naming_file_errors(folder), run_lock(folder):
         return recorded_ending(folder)
 
 
@@ -65,10 +65,10 @@ def run_locally(
     }
     with naming_file_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with turn_to_run(folder) as lock, interruptions() as received:
+        with run_lock(folder) as lock, interruptions() as received:
             (folder / ENDING_NAME).unlink(missing_ok=True)
             (folder / LOG_NAME).write_bytes(b"")
-            code, problem = _keep(json.dumps(request), lock, received, gently(has_enough))
+            code, problem = _supervise(json.dumps(request), lock, received, throttled(has_enough))
     if received:
         raise KeyboardInterrupt
     if problem:
@@ -83,7 +83,7 @@ def run_locally(
     )
 
 
-def _keep(
+def _supervise(
     request: str, lock: int, received: Sequence[int], has_enough: Callable[[], bool]
 ) -> tuple[int, str]:
     """Run the supervisor, and return its exit code and error text.

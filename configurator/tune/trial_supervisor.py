@@ -82,7 +82,7 @@ class Trial:
         return self._command.returncode
 
     def members(self) -> dict[int, Process]:
-        """Our children, the command's group, those seen earlier, and all their descendants."""
+        """Return the trial's processes: our children, the command's group, and all descendants."""
         everyone = _processes_from_proc() if self.adopts_orphans else _processes_from_ps()
         if all(process.group != self._group for process in everyone.values()):
             self._group = None  # its number may now go to a stranger
@@ -101,7 +101,7 @@ class Trial:
         return self._members
 
     def end(self, patience_seconds: float, orders: "Orders") -> list[int]:
-        """Asks, then kills. Gives the processes that would not die."""
+        """Send SIGTERM, and later SIGKILL. Return the processes that would not die."""
         deadline, asked = time.monotonic() + patience_seconds, set()
         while True:
             self.exit_code()
@@ -139,7 +139,7 @@ class Orders:
 
 
 def _watch(trial: Trial, orders: Orders, request: dict[str, Any]) -> dict[str, object] | None:
-    """The ending, or None if the trial was cut short and must be run again."""
+    """Wait for the trial, and return its ending, or None if it was cut short."""
     started = counted = time.monotonic()
     limit = request["limit_seconds"]
     while True:

@@ -33,7 +33,7 @@ class Entry(NamedTuple):
         return None if self.items[0].startswith("-") else str(self.items[0])
 
     def filled(self, value: Any) -> "Entry":
-        """With a candidate's value, in the form that the fixed entries of a stage have."""
+        """Return the entry with a candidate's value filled in."""
         first, second, *rest = self.items if len(self.items) > 1 else (*self.items, "")
         if self.file:
             prefix = rest[0] if rest else ""
@@ -88,7 +88,7 @@ class RunCmd:
         return cls(passed, *map(fixed, STAGES))
 
 
-class Command:
+class UserCommand:
     """The user's command with `run_cmd`. Its files are read and checked once, here."""
 
     def __init__(self, words: Sequence[str], run_cmd: RunCmd) -> None:

@@ -28,7 +28,7 @@ class ScriptFile:
             _with_value(self._values, dotted_key.split("."), None)
 
     def edited(self, changes: Mapping[str, Any], folder: Path) -> str:
-        """The text of a copy that is to lie in `folder`."""
+        """Return the text of a copy with `changes`, to be written into `folder`."""
         inherited = self._values.get(_BASE_KEY)
         if isinstance(inherited, str) and not Path(inherited).is_absolute():
             moved = os.path.relpath((self.path.parent / inherited).resolve(), folder.resolve())
@@ -45,7 +45,7 @@ class ScriptFile:
 
 
 def _yaml_values(path: Path, text: str) -> dict[str, Any]:
-    """As Paddle reads it. `read_yaml` would refuse the script's own `${...}`."""
+    """Parse YAML as Paddle does. `read_yaml` would refuse the script's own `${...}`."""
     with named_in(path):
         try:
             check_yaml_size(text)
@@ -71,7 +71,7 @@ def _with_value(section: dict[str, Any], keys: Sequence[str], value: Any) -> dic
 
 
 def _keeping_comments(text: str, changes: Mapping[str, Any], wanted: object) -> str | None:
-    """None where changing the text in place gives other values, as it can with anchors."""
+    """Return the text edited in place, or None if that would not give the `wanted` values."""
     try:
         for dotted_key, value in changes.items():
             text = _spliced(text, dotted_key.split("."), value)

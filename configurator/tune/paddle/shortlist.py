@@ -21,8 +21,11 @@ MAX_OPTIONS = 600
 
 
 def nearest_layout(choice: Choice, layers: int, sequence_parallel: bool) -> Layout:
-    """Our ZeRO shards over all replicas or none. With any sharding at all, a GPU holds at most
-    half of the state, so all is the nearer of the two."""
+    """Return the layout of ours that is nearest to a Paddle candidate.
+
+    Our ZeRO shards over all replicas or none. With any sharding, a GPU holds at most half of the
+    state, so all is the nearer of the two.
+    """
     pp, vpp = choice.pp_degree, choice.vpp_degree
     recompute = "full" if choice.recompute_granularity == "full" else "selective"
     return Layout(

@@ -50,13 +50,15 @@ class Choice(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Without what has no effect, so that it outlasts a change of the search lists."""
+        """The candidate's name. It omits keys without effect, so it survives new search lists."""
         idle = {"vpp": self.vpp_degree == 1, "stage": self.sharding_degree == 1}
         words = [f"{x}{getattr(self, key)}" for x, key in SHORT_NAMES.items() if not idle.get(x)]
-        return "-".join(words + [self.recompute_granularity] * self.use_recompute)
+        if self.use_recompute:
+            words.append(self.recompute_granularity)
+        return "-".join(words)
 
     def values(self, gbs: int) -> dict[str, Any]:
-        """All that `run_cmd` can pass on."""
+        """Return every value that `run_cmd` can pass to the script."""
         return {
             **self._asdict(),
             "local_batch_size": gbs // self.replicas,
@@ -81,14 +83,14 @@ class Choice(NamedTuple):
 
 
 def pattern_of(text: str) -> Pattern | None:
-    """Of a text like `stage3_mp*`; None if it is not one."""
+    """Parse an `invalid_strategy` pattern such as `stage3_mp*`, or return None."""
     terms = [_TERM.fullmatch(part) for part in text.split("_")]
     pattern = tuple((x[1], None if x[2] == "*" else int(x[2])) for x in terms if x)
     return pattern if len(pattern) == len(terms) else None
 
 
 @dataclass(frozen=True)
-class Space:
+class PaddleSpace:
     allowed: Mapping[str, Collection[int]]  # for each key of SHORT_NAMES
     use_recompute: tuple[bool, ...]
     granularities: tuple[str, ...]  # in the order of GRANULARITIES
@@ -105,7 +107,7 @@ class Space:
         return self._among("sharding_stage", range(4))
 
     def named(self, name: str) -> Choice:
-        """The inverse of `Choice.name`."""
+        """Return the candidate with this name: the inverse of `Choice.name`."""
         numbers = {SHORT_NAMES[x]: int(n) for x, n in re.findall(r"([a-z]+)([0-9]+)", name)}
         last_word = name.rpartition("-")[2]
         recomputes = last_word in GRANULARITIES
@@ -116,8 +118,11 @@ class Space:
         )
 
     def choices(self, base: Recipe) -> list[Choice]:
-        """Plainest first. Like Paddle, it lists one stage where nothing is sharded, and one
-        granularity where nothing is recomputed."""
+        """Return the legal candidates, plainest first.
+
+        Like Paddle, it lists one stage where nothing is sharded, and one granularity where nothing
+        is recomputed.
+        """
         gbs, layers = base.training.gbs, math.gcd(base.model.layers, self.layers or 0)
         grids = _some(
             (x for x in self._grids(base, layers) if gbs % x.replicas == 0),
@@ -167,7 +172,7 @@ class Space:
         )
 
     def _grids(self, base: Recipe, layers: int) -> list[Choice]:
-        """The ways to share out the GPUs."""
+        """Return the legal ways to divide the GPUs among dp, mp, pp and sharding."""
         gpus, nodes = base.cluster.gpus, base.cluster.nodes
         sizes = {"gpus": gpus, **self.split_by_mp}
         within_node = self.mp_within_node and nodes > 1
@@ -176,15 +181,15 @@ class Space:
         mps = _some(
             self._among("mp_degree", divisors(math.gcd(*sizes.values()))),
             f"mp_degree must divide {', '.join(f'{key}={n}' for key, n in sizes.items())}"
-            + " (the last unless enable_mp_prune is false)" * within_node,
+            + (" (the last unless enable_mp_prune is false)" if within_node else ""),
         )
         by_nodes = self.pp_by_nodes and nodes > 1
         depths = [pp for pp in divisors(math.gcd(gpus, layers)) if pp <= nodes + 1 or not by_nodes]
+        node_limit = f", and be at most nodes + 1 = {nodes + 1} unless enable_pp_prune is false"
         pps = _some(
             self._among("pp_degree", depths),
             f"pp_degree must divide gpus={gpus} and the {layers} layers"
-            + f", and be at most nodes + 1 = {nodes + 1} unless enable_pp_prune is false"
-            * by_nodes,
+            + (node_limit if by_nodes else ""),
         )
         shardings = self._among("sharding_degree", divisors(gpus))
         return _some(

@@ -12,14 +12,14 @@ from configurator.fields import Range, checked_as
 from configurator.files.reading import read_json
 from configurator.recipes import limits, schema
 from configurator.recipes.schema import Recipe
-from configurator.tune.paddle.run_cmd import PASSED_KEYS, STAGES, Command, RunCmd
+from configurator.tune.paddle.run_cmd import PASSED_KEYS, STAGES, RunCmd, UserCommand
 from configurator.tune.paddle.shortlist import shortlist
 from configurator.tune.paddle.space import (
     GPU_DEGREES,
     GRANULARITIES,
     SHORT_NAMES,
     Choice,
-    Space,
+    PaddleSpace,
     pattern_of,
 )
 from configurator.tune.records import Metric, Option, Start, Starter
@@ -79,12 +79,12 @@ class PaddleJob:
     run_best: bool
     warnings: tuple[str, ...]
     identity: Any  # what, if changed, makes old trials those of another job
-    space: Space
+    space: PaddleSpace
     run_cmd: RunCmd
     sequence_parallel: bool
 
     def options(self, base: Recipe, calibration: Calibration) -> list[Option]:
-        """Fastest first. Of candidates that the script cannot tell apart, only the plainest."""
+        """Return the candidates, fastest first, without those that the script cannot tell apart."""
         distinct: dict[tuple[Any, ...], Choice] = {}
         for choice in self.space.choices(base):
             values = choice.values(base.training.gbs)
@@ -92,7 +92,7 @@ class PaddleJob:
         return shortlist(list(distinct.values()), base, calibration, self.sequence_parallel)
 
     def starter(self, command: Sequence[str]) -> Starter:
-        checked = Command(command, self.run_cmd)
+        checked = UserCommand(command, self.run_cmd)
 
         def start(option: Option, folder: Path, is_full_run: bool) -> Start:
             values = self.space.named(option.name).values(option.recipe.training.gbs)
@@ -206,7 +206,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _allowed(key: str, value: Any) -> Collection[int]:
-    """A range stays a range, however wide: only divisors are ever looked up in it."""
+    """Return the values that a search key allows, as a range or a set."""
     is_stage = key == "sharding_stage"
     kind = _Stage if is_stage else _Count
     if _is_auto(value):
@@ -249,10 +249,10 @@ def _patterns(values: Mapping[str, Any]) -> tuple[str, ...]:
     return texts
 
 
-def _space(values: Mapping[str, Any], splits_sequence: bool) -> Space:
+def _space(values: Mapping[str, Any], splits_sequence: bool) -> PaddleSpace:
     model_cfg = values["model_cfg"]
     split_keys = ("hidden_size", "num_attention_heads", "vocab_size", *_SEQ_KEYS * splits_sequence)
-    return Space(
+    return PaddleSpace(
         allowed={key: _allowed(key, values.get(key, 1)) for key in SHORT_NAMES.values()},
         use_recompute=_use_recompute(values),
         granularities=_granularities(values.get("recompute_granularity", [])),
@@ -281,7 +281,7 @@ def _not_honoured(values: Mapping[str, Any]) -> Iterator[str]:
             yield f"invalid_strategy {shown(text)} is not honoured: patterns are like stage3_mp*."
 
 
-def _not_passed(space: Space, run_cmd: RunCmd) -> Iterator[str]:
+def _not_passed(space: PaddleSpace, run_cmd: RunCmd) -> Iterator[str]:
     searched: dict[str, Collection[Any]] = {
         **space.allowed,
         "use_recompute": space.use_recompute,
