@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from configurator.cli.arguments import ConfigPlaces, Setting, only_these_keys
 from configurator.cli.compose import compose
 from configurator.cli.config_values import FILE_NOTES, ConfigValues, read_values
-from configurator.cli.groups import choose_model, cluster_changes
+from configurator.cli.groups import YAML_SUFFIXES, choose_model, cluster_changes
 from configurator.cli.interpolation import UnresolvedError
 from configurator.cli.keys import SELECTORS, path_of
 from configurator.cli.output import Output, output_of
@@ -35,6 +35,7 @@ from configurator.recipes.family import Family, Preset
 from configurator.recipes.hardware import cluster_with
 from configurator.recipes.limits import Rate
 from configurator.recipes.schema import Recipe
+from configurator.review.forms.files import form_of, saved_config_in
 
 if TYPE_CHECKING:
     from configurator.review.imported import Imported
@@ -77,9 +78,11 @@ def calibration_of(config: dict[str, Any]) -> Calibration:
 
 
 def is_script(path: Path) -> bool:
-    """Return whether a file is a launch script, a list of flags or a log, and so no recipe."""
-    if path.suffix in (".yaml", ".yml") or not path_exists(str(path)):
+    """Return whether a file is a launch script, a log or another framework's job, and no recipe."""
+    if not path_exists(str(path)):
         return False
+    if (path := saved_config_in(path)).suffix in YAML_SUFFIXES:
+        return form_of(path) is not None
     from configurator.review.source import looks_like_launched  # slow to import
 
     return looks_like_launched(path)
@@ -134,10 +137,12 @@ def _job(
     script = None
     notes: tuple[str, ...] = ()
     weights = None
-    if "recipe" in names and "model" in names:
-        raise InputError("recipe= and model= contradict each other: a recipe has its own model.")
     if "recipe" in names:
         base, notes = _stored_recipe(user_path(str(names["recipe"])))
+        if base and "model" in names:
+            raise InputError(
+                "recipe= and model= contradict each other: a recipe has its own model."
+            )
     elif "model" in names:
         base, notes, weights = choose_model(str(names["model"]))
     else:
@@ -154,6 +159,7 @@ def _job(
         from configurator.cli import scripts  # slow to import
 
         sections = {"model": {}, **config, "training": training, "pins": pins}
+        sections["chosen_model"] = names.get("model")
         path, paths = user_path(str(names["recipe"])), set(values.own_paths)
         script = scripts.read_script(path, settings, sections, paths, searches=searches)
         base, cluster = script.recipe, script.recipe.cluster

@@ -7,19 +7,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from configurator.cli.arguments import Setting
+from configurator.cli.groups import choose_model
 from configurator.cli.job_folder import compare_with_recipe
 from configurator.cli.launch_header import as_exported
-from configurator.errors import InputError, named_in, shown
+from configurator.errors import InputError, listed, named_in, shown
 from configurator.files.reading import read_text, user_path
 from configurator.layouts.space import Pins
 from configurator.megatron.releases import AUTO, RELEASE_VARIABLE
 from configurator.planning.request import Request
+from configurator.recipes.family import Family, Preset
 from configurator.recipes.hardware import DEFAULT_GPU, cluster_with
 from configurator.recipes.schema import Cluster, Model, Recipe, Training, release_named
 from configurator.review import generated_scripts
 from configurator.review.extra_args import with_stored_recipe
 from configurator.review.flags import how_to_give
 from configurator.review.fork import NO_FORK, read_fork
+from configurator.review.forms.files import saved_config_in
+from configurator.review.forms.form import Form, errors_in_own_keys, in_own_keys, spelling_of
 from configurator.review.imported import Imported, Script, import_job, unknown_values
 from configurator.review.layout import gpus_of_one_replica
 from configurator.review.passthrough import is_secret
@@ -28,6 +32,10 @@ from configurator.shell.launch_line import Launched, Unresolved
 from configurator.sizing.overrides import check_fields
 
 _NO_COUNT = "It names no number of GPUs, so the fewest whole nodes are assumed; gpus= sets it."
+_NOT_CARRIED = (
+    "The recipe pretrains with Megatron-LM. The file's data, tokenizer, warmup and checkpoints are "
+    "not carried over."
+)
 
 
 class _ScriptCluster(NamedTuple):
@@ -99,6 +107,16 @@ def _release(typed: str | None, stored: Recipe | None) -> str | None:
     return release_named(typed)
 
 
+def _preset(name: str | None) -> Preset | None:
+    """Return the model that model= names beside a script."""
+    base = choose_model(name).base if name else None
+    if isinstance(base, Family):
+        raise InputError(
+            f"model={shown(name)} is a family. Name a preset, such as {base.template}."
+        )
+    return base
+
+
 def _before_pins(script: Script) -> Imported:
     """Import a script without the pins, unless they have to stand in for unknown flags.
 
@@ -122,7 +140,7 @@ def read_script(
 
     `paths` are the keys that were set themselves, and not by a GPU's or a cluster's file.
     """
-    variables = _variables(settings)
+    path, variables = saved_config_in(path), _variables(settings)
     is_ours = generated_scripts.is_ours(path)
     stored = generated_scripts.recipe_beside(path) if is_ours else None
     stored = stored and as_exported(path, stored)[0]
@@ -130,10 +148,13 @@ def read_script(
     if is_ours:
         version = variables.get(RELEASE_VARIABLE) or release or generated_scripts.own_release(path)
         release = version and release_named(version)
-    launched = read_launched(path, variables, release)
+    launched = read_launched(path, variables, release, _preset(sections.get("chosen_model")))
     launched = generated_scripts.without_own_folder(launched, path) if is_ours else launched
     cluster, unknown, count_is_assumed = _cluster(launched, stored, sections["cluster"], paths)
     notes = [_NO_COUNT] if count_is_assumed else []
+    if isinstance(launched, Form):
+        launched = replace(launched, gpus_are_assumed=count_is_assumed)
+        release = release or launched.release
     if not (stored or paths & {"gpu", "cluster"}):
         notes.append(f"The GPU is taken to be {DEFAULT_GPU}; gpu= or cluster= sets it.")
     check_fields("model", sections["model"], Model)
@@ -161,7 +182,7 @@ def read_script(
         is_ours=is_ours,
         stored=stored,
     )
-    with named_in(shown(path, 200)):
+    with named_in(shown(path, 200)), errors_in_own_keys(launched):
         job = _before_pins(script) if searches else import_job(script)
         gpus = math.lcm(cluster.gpus, gpus_of_one_replica(job.recipe.layout))
         if count_is_assumed and gpus != cluster.gpus:
@@ -188,7 +209,13 @@ def recipe_notes(job: Imported) -> tuple[str, ...]:
             raise unknown_values(job.unknown_to_recipe)
     problems = (f"In the script: {problem.text}." for problem in job.flag_problems)
     notes = (note for note in job.notes if note not in job.warnings)  # the recipe gives those
-    return (*notes, *problems, *job.recipe_notes)
+    launched = job.script.launched
+    own = in_own_keys(launched, [*notes, *problems])
+    if spelling_of(launched):
+        own.append(_NOT_CARRIED)
+    if launched.unread:
+        own.append(f"Left out, since Megatron-LM has no flag for them: {listed(launched.unread)}.")
+    return (*own, *job.recipe_notes)
 
 
 def with_launch_keys(request: Request, job: Imported) -> Request:

@@ -1,9 +1,8 @@
 """The release of Megatron that a script or a log is read as."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
-from typing import Any
 
 from configurator.errors import shown
 from configurator.megatron.architecture_settings import INDEXER_VARIANT
@@ -26,12 +25,12 @@ from configurator.megatron.releases import (
 from configurator.recipes.schema import MEGATRON_RELEASES
 from configurator.review import hybrids
 from configurator.review.attention import INDEXER_BUILT_SINCE, VARIANT
-from configurator.shell.launch_line import Launched, text_of
+from configurator.shell.launch_line import Launched, Word, text_of
 
 
-def _release_of_log(logged: Mapping[str, Any]) -> str:
-    """Return the oldest release among those that have the most of the logged arguments."""
-    names = logged.keys() & {known.dest for known in flags_of_any_release().values()}
+def _release_of_names(arguments: Iterable[str]) -> str:
+    """Return the oldest release among those that have the most of these arguments."""
+    names = set(arguments) & {known.dest for known in flags_of_any_release().values()}
     return max(
         MEGATRON_RELEASES,
         key=lambda release: len(names & {known.dest for known in known_flags(release).values()}),
@@ -74,10 +73,18 @@ def _release_of_script(launched: Launched) -> tuple[str, str]:
     return release, next(x for x in gone_flags(words, previous) if x not in still_gone)
 
 
+def release_of_settings(names: Iterable[str], words: tuple[Word, ...]) -> str:
+    """Return the oldest release that knows a config's names and takes the flags made from it."""
+    lower_bounds = (_release_of_names(names), _release_of_script(Launched("flags", words=words))[0])
+    releases = min(map(releases_from, lower_bounds), key=len)
+    return min(releases, key=lambda release: len(gone_flags(map(text_of, words), release)))
+
+
 def assumed_release(launched: Launched) -> tuple[str, str]:
     """Return the release that the flags or the logged arguments suit, and a note that says so."""
     if launched.kind == "log":
-        release, reason = _release_of_log(launched.logged), "going by the names of its arguments"
+        release = _release_of_names(launched.logged)
+        reason = "going by the names of its arguments"
     else:
         release, lacking = _release_of_script(launched)
         reason = "the oldest that has its flags"

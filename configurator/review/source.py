@@ -1,19 +1,24 @@
-"""A script, a list of flags or a log, as the words that reach Megatron."""
+"""A script, a list of flags, a log or a YAML file of settings, as the words that reach Megatron."""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from configurator.errors import InputError, shown
+from configurator.errors import InputError, named_in, shown
 from configurator.files.reading import MAX_FILE_BYTES, read_text
 from configurator.launchers.release_check import VERSION_VARIABLE
+from configurator.recipes.family import Preset
+from configurator.review.forms.files import form_of, read_form
 from configurator.review.log_arguments import MAX_SEARCHED_BYTES, head_of, read_log
-from configurator.shell.launch_line import Launched, NoLaunchFound
+from configurator.shell.launch_line import SWIFT, Launched, NoLaunchFound, text_of
 
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
 _FLAG = re.compile(r"--[A-Za-z]")
 _DATA = re.compile(r"---|%YAML|\{\s*(?:\"|$)|[\"']?[a-z_]+[\"']? *:(?:\s|$)")
-_SHELL = re.compile(r"^#!.*sh\b|^#SBATCH|^(?:export +)?[A-Za-z_]\w*=|\s--num-layers\b", re.M)
+_SHELL = re.compile(
+    r"^#!.*sh\b|^#SBATCH|^(?:export +)?[A-Za-z_]\w*=|\s--num-layers\b|^megatron (?:sft|pt|rlhf) ",
+    re.M,
+)
 _LOG_LINE = re.compile(r"iteration +\d+/ *\d+ \||using world size: \d")
 
 
@@ -34,12 +39,29 @@ def looks_like_launched(path: Path) -> bool:
         return False
 
 
-def read_launched(path: Path, given: Mapping[str, str], release: str | None = None) -> Launched:
+def read_launched(
+    path: Path, given: Mapping[str, str], release: str | None = None, model: Preset | None = None
+) -> Launched:
     """Return what a file launches.
 
     `given` holds the user's values for variables, and for arguments as "1", "2" and so on. Where a
-    launch.sh of ours looks for Megatron, it finds `release`, or else its own.
+    launch.sh of ours looks for Megatron, it finds `release`, or else its own. `model` is the shape
+    for an ms-swift command, which has none.
     """
+    launched = _read(path, given, release)
+    if text_of(launched.entry_point or "").rpartition("/")[2] == SWIFT:
+        from configurator.review.forms.swift_command import read_swift_command  # slow to import
+
+        with named_in(shown(path, 200)):
+            return read_swift_command(launched, path.parent, given, release, model)
+    if model:
+        raise InputError("recipe= and model= contradict each other: the file has its own model.")
+    return launched
+
+
+def _read(path: Path, given: Mapping[str, str], release: str | None) -> Launched:
+    if form := form_of(path):
+        return read_form(path, form, given, release)
     head = head_of(path)
     if not head.startswith("#!") and (log := read_log(path)):
         return log

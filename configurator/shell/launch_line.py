@@ -1,5 +1,6 @@
 """The command that starts the job: its entry point, its words, and where it runs."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,9 @@ _LAUNCHER_FLAG = re.compile(
     r"|tee|role|log-dir|redirects|hostfile|include|exclude|launcher|local-ranks-filter|u|m|)"
 )
 _SWITCHES = ("--", "--standalone", "--use-env", "--no-python", "--module", "-m", "-u")
+SWIFT = "megatron"  # ms-swift's program, whose first word is one of these
+_SWIFT_COMMANDS = ("sft", "pt", "rlhf")
+_SWIFT_SIZES = {"NNODES": "--nnodes", "NPROC_PER_NODE": "--nproc-per-node"}
 _SHORT_FLAGS = {"-N": "--nodes", "-n": "--ntasks", "-G": "--gpus"}
 _COUNT = re.compile(r"(?:[A-Za-z][\w.-]*:)*([1-9][0-9]{0,8})(?:[-:]\1)?")  # also a100:8, and 4:4
 
@@ -72,8 +76,24 @@ def _program(word: Word) -> str:
     return text_of(word).rpartition("/")[2]
 
 
+def _swift_index(words: Sequence[Word]) -> int | None:
+    """Return where ms-swift's `megatron sft` or the like starts, and None for other commands."""
+    for index, (program, command) in enumerate(itertools.pairwise(words)):
+        if _program(program) == SWIFT and command in _SWIFT_COMMANDS:
+            return index
+    return None
+
+
+def swift_size_words(words: Sequence[str], env: Mapping[str, object]) -> list[str]:
+    """Return the flags of torchrun that an ms-swift command makes of its variables."""
+    sizes = _SWIFT_SIZES if _swift_index(words) is not None else {}
+    return [f"{flag}={env[name]}" for name, flag in sizes.items() if env.get(name)]
+
+
 def megatron_score(words: Sequence[Word]) -> int:
     """Return how much a command looks like Megatron's training, and 0 if it is something else."""
+    if _swift_index(words) is not None:
+        return 1
     flags = {found[0] for word in words if (found := _MEGATRON_FLAG.match(text_of(word)))}
     is_named = any(re.fullmatch(r"pretrain_\w+\.py", _program(word)) for word in words)
     is_started = any(re.search(r"python|torchrun|deepspeed", text_of(word)) for word in words)
@@ -86,6 +106,8 @@ def megatron_score(words: Sequence[Word]) -> int:
 
 def _entry_index(words: Sequence[Word]) -> int:
     """Return the index of the word before the job's first argument."""
+    if (swift := _swift_index(words)) is not None:
+        return swift
     texts = [*map(text_of, words), ""]
     end = next((n for n, text in enumerate(texts) if _MEGATRON_FLAG.match(text)), len(words))
     scripts = [n for n in range(end) if texts[n].endswith(".py") and not texts[n].startswith("-")]

@@ -31,7 +31,7 @@ from configurator.cost.calibration import Calibration
 from configurator.engines import release_refusals
 from configurator.engines.command import RECIPE_NAME, SCRIPT_NAME, support_notes
 from configurator.engines.megatron_models import model_refusals
-from configurator.errors import ConfiguratorError, InputError, NoPlanError, shown
+from configurator.errors import ConfiguratorError, InputError, NoPlanError, named_in, shown
 from configurator.files.manifest import REQUEST_NAME
 from configurator.files.reading import path_exists, user_path
 from configurator.files.recipe_file import read_recipe
@@ -153,7 +153,8 @@ def _check(
     """Return the result, and its text where that is not the usual one for a recipe."""
     path = user_path(file)
     try:
-        if path_exists(file) and path.is_dir() and not path_exists(str(path / RECIPE_NAME)):
+        is_folder = path_exists(file) and path.is_dir() and not is_script(path)
+        if is_folder and not path_exists(str(path / RECIPE_NAME)):
             raise InputError(f"{shown(file, 200)}: holds no {RECIPE_NAME}, and no job's folder.")
         if not is_script(path) and all(x.path in _KEYS_OF_NO_FIELD for x in settings):
             return _check_recipe(file, read_recipe(path), calibration)  # without Hydra's time
@@ -161,9 +162,12 @@ def _check(
         recipe = standing_recipe("check", job, _RECIPE_KEYS)
         if job.script is None:
             return _check_recipe(file, recipe, calibration, job.request.notes)
-        from configurator.cli.verbs.check_script import check_script  # slow to import
+        from configurator.cli.form_verdicts import with_doubts  # slow to import
+        from configurator.cli.verbs.check_script import check_script
 
-        return check_script(file, job.script.as_launched, settings, calibration)
+        with named_in(shown(file, 200)):
+            script = with_doubts(job.script.as_launched, calibration)
+        return check_script(file, script, settings, calibration)
     except InputError as error:
         return {"file": file, "status": "unreadable", "problems": [str(error)]}, None
     except NoPlanError as error:  # flags that describe no model
