@@ -69,7 +69,7 @@ LIST_KEYS = (*AXES, LIBRARIES_PATH)  # Hydra's grammar reads them, and without -
 HARDWARE_KEYS = ("gpu", "cluster", "cluster.")
 # These override a script.
 SCRIPT_KEYS = (*HARDWARE_KEYS, *AXES, "model.", "training.", "var.", "launch.megatron", FP8_RECIPE)
-SCRIPT_KEYS += ("fork",)
+SCRIPT_KEYS += ("fork", "model")
 FILE_KEYS = (*SELECTORS, "calibration", "fork")  # a stored request has them relative to its folder
 # The top level of Hydra's config. It has a place for both spellings of a key.
 SECTION_KEYS = (*SECTIONS, "gpu", "layout", "kernels", "env", "optimizer", "schedule", "validation")

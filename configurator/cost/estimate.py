@@ -32,6 +32,11 @@ class Estimate:
     def peak_memory_gib(self) -> float:
         return max(sum(stage.values()) for stage in self.stage_gib)
 
+    @property
+    def error_gib(self) -> float:
+        """How far the real peak may lie from the estimated one."""
+        return self.with_headroom_gib - self.peak_memory_gib
+
 
 def estimate(
     recipes: Sequence[Recipe], calibration: Calibration, as_run: Job | None = None

@@ -20,9 +20,11 @@ class Fit(NamedTuple):
 
 
 def _least_gib(estimate: Estimate, effects: Iterable["MemoryEffect"]) -> float:
-    """Return the peak if each flag saved all that it bears on."""
+    """Return the peak if each flag saved all that it bears on, less the model's own error."""
     gone = {item for effect in effects for item in effect.saves_from}
-    return max(sum(x[item] for item in x.keys() - gone) for x in estimate.stage_gib)
+    least_gib = max(sum(x[item] for item in x.keys() - gone) for x in estimate.stage_gib)
+    has_error = gone and "activations" not in gone  # nearly all of the error is in those
+    return least_gib - estimate.error_gib if has_error else least_gib
 
 
 def _directions(effects: Sequence["MemoryEffect"]) -> tuple[str, ...]:

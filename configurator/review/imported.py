@@ -343,6 +343,8 @@ def _loads_dense_mask(flags: Flags, recipe: Recipe) -> bool:
 def _bug_warnings(
     flags: Flags, script: Script, recipe: Recipe, ours: Mapping[str, Values]
 ) -> Iterator[str]:
+    if script.launched.kind == "framework":  # NeMo, Bridge or ms-swift, whose release is a guess
+        return
     if not script.is_ours:
         yield from megatron_bugs.pipeline_warnings(flags, recipe.layout)
         yield from megatron_bugs.gradient_warnings(flags, recipe)

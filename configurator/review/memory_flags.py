@@ -13,8 +13,9 @@ from configurator.review.flags import Flags, Values
 
 # The items of an estimate that a flag can shrink.
 ACTIVATIONS = ("activations", "logits", "buffers", "allocator")
-OPTIMIZER, LOGITS, ALLOCATOR = ("optimizer",), ("logits", "allocator"), ("allocator",)
-STATE = ("weights", "gradients", *OPTIMIZER)
+LOGITS, ALLOCATOR = ("logits", "allocator"), ("allocator",)
+WEIGHTS, GRADIENTS, OPTIMIZER = ("weights",), ("gradients",), ("optimizer",)
+STATE = (*WEIGHTS, *GRADIENTS, *OPTIMIZER)
 ANYTHING = (*STATE, *ACTIVATIONS)
 
 _SAVE = {
@@ -33,7 +34,8 @@ _SAVE = {
         --optimizer --optimizer-cpu-offload --use-precision-aware-optimizer --exp-avg-dtype
         --exp-avg-sq-dtype --main-params-dtype --megatron-fsdp-main-params-dtype
     """,
-    STATE: "--main-grads-dtype --fp4-param-gather --reuse-grad-buf-for-mxfp8-param-ag",
+    GRADIENTS: "--main-grads-dtype",
+    WEIGHTS: "--fp4-param-gather --reuse-grad-buf-for-mxfp8-param-ag",
 }
 _ADD = """
     --cuda-graph-impl --enable-cuda-graph --external-cuda-graph --optimizer-cuda-graph
@@ -46,7 +48,7 @@ _ADD = """
     --keep-fp8-transpose-cache --keep-mtp-in-bf16 --fsdp-double-buffer --use-nccl-ub
     --megatron-fsdp-max-pool-double-buffer --torch-fsdp2-no-reshard-after-forward
     --ddp-reduce-scatter-with-fp32-accumulation --symmetric-ar-type
-    --ddp-param-name-patterns-for-fp32-local-accumulation
+    --ddp-param-name-patterns-for-fp32-local-accumulation --first-last-layers-bf16
 """
 _SAVE_OR_ADD = {
     ACTIVATIONS: """
@@ -57,15 +59,14 @@ _SAVE_OR_ADD = {
         --sequence-packing-scheduler --tensor-parallel-num-sequence-shards --dsa-kernel-backend
         --gdn-kernel-backend --mamba-kernel-backend --mamba-training-ssm-states-dtype
         --use-te-activation-func --use-kitchen-attention --output-logit-dtype --fp8-output-proj
-        --rmsnorm-impl --use-legacy-models
+        --rmsnorm-impl --use-legacy-models --megatron-fsdp-version
     """,
-    ANYTHING: """
-        --spec --use-checkpoint-args --te-precision-config-file --first-last-layers-bf16
-        --fp8-quantizer-factory --fp4-quantizer-factory --enable-full-sharding-in-hsdp
-        --outer-dp-sharding-strategy --expert-outer-dp-sharding-strategy
-        --expert-data-parallel-sharding-strategy --megatron-fsdp-main-grads-dtype
-        --megatron-fsdp-version
+    (*WEIGHTS, *ACTIVATIONS): """
+        --spec --te-precision-config-file --fp8-quantizer-factory --fp4-quantizer-factory
     """,
+    GRADIENTS: "--megatron-fsdp-main-grads-dtype",
+    STATE: "--expert-data-parallel-sharding-strategy",
+    ANYTHING: "--use-checkpoint-args",
 }
 # Every estimate includes these, so a job that lacks one needs more.
 _ASSUMED = ("--moe-permute-fusion", "--fp8-param-gather")

@@ -196,7 +196,9 @@ def tell_differences(
     if foreign := [
         flag for flag in passed if flag not in flags.known and flag not in flags.fork.flags
     ]:
-        flags.notes.append(f"These are not Megatron-LM's, and are not modelled: {listed(foreign)}.")
+        flags.recipe_notes.append(
+            f"These are not Megatron-LM's, and are not modelled: {listed(foreign)}."
+        )
     if passed:
         flags.recipe_notes.append(f"Passed through in extra_args: {listed(passed, 40)}.")
 

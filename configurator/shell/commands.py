@@ -13,7 +13,7 @@ from configurator.shell.builtins import DECLARATIONS, Builtins
 from configurator.shell.conditions import Condition
 from configurator.shell.files import File, Files
 from configurator.shell.flow import Flow, Jump
-from configurator.shell.launch_line import Start, megatron_score
+from configurator.shell.launch_line import Start, megatron_score, swift_size_words
 from configurator.shell.state import GAP, LimitError, Status
 from configurator.shell.syntax import ASSIGNMENT, parse
 from configurator.shell.tools import is_tool, printed_by
@@ -279,7 +279,8 @@ class Shell(Flow):
             env = {name: state.variables.get(name) for name in state.exported}
             self.budget.spend(20 + len(env) / 10)
             known = {k: v for k, v in env.items() if isinstance(v, str) and not GAP.search(v)}
-            self.starts.append(Start((*self._wrappers, *words), known, self.place, self.doubts))
+            command = (*self._wrappers, *swift_size_words(words, env), *words)
+            self.starts.append(Start(command, known, self.place, self.doubts))
         return ""
 
     def _child(self, before: list[str], code: str, arguments: list[str], path: str = "") -> Status:

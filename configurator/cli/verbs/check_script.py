@@ -15,6 +15,7 @@ from configurator.report.plan_data import estimate_data, hardware_notes, layout_
 from configurator.report.plan_text import describe_model
 from configurator.report.tables import figure
 from configurator.review.flags import Values
+from configurator.review.forms.form import in_own_keys, spelling_of
 from configurator.review.imported import Imported
 from configurator.review.layout import gpus_of_one_replica
 from configurator.shell.launch_line import text_of
@@ -33,6 +34,8 @@ def _spelled(name: str, values: Values) -> str:
 
 def _steps(job: Imported, change: Change) -> list[str]:
     old = {name: (value,) for name, value in job.script.launched.env.items()} | dict(job.written)
+    if spelling := spelling_of(job.script.launched):
+        return [spelling.step(name, x, old.get(name)) for name, x in change.edits.items()]
     removed, changed, added = [], [], []
     for name, values in change.edits.items():
         if values is None:
@@ -87,9 +90,8 @@ def _without_change(job: Imported, works: bool, tie_share: float) -> str:
 
 
 def _misses_narrowly(candidate: Candidate) -> bool:
-    found = candidate._estimate
-    excess_gib = found.peak_memory_gib - candidate.recipe.cluster.rank_memory_gib
-    return 0 < excess_gib <= found.with_headroom_gib - found.peak_memory_gib
+    excess_gib = candidate.peak_memory_gib - candidate.recipe.cluster.rank_memory_gib
+    return 0 < excess_gib <= candidate._estimate.error_gib
 
 
 def _advice(
@@ -144,6 +146,7 @@ def check_script(
     if fit and fit.needs_unknown_flags and not problems:
         status, problems = "unreadable", [_CANNOT_TELL]
     name, notes = shown(file, 200), _notes(job, candidate, fit)
+    problems, notes = (in_own_keys(job.script.launched, x) for x in (problems, notes))
     lines = [f"{name}: {problem}." for problem in problems]
     details = [describe_model(job.recipe), _job_line(job)]
     if candidate and fit:
