@@ -1,5 +1,6 @@
 """A model's layers and their places in the pipeline, in words."""
 
+import itertools
 from collections import Counter
 
 from configurator.layouts.splits import is_even
@@ -9,10 +10,11 @@ from configurator.recipes.schema import Model, Recipe
 from configurator.report.tables import short_count
 from configurator.sizing.counts import mtp_parameters
 
-_FFNS = {layers.DENSE: "dense FFN", layers.EXPERTS: "experts"}
+FFN_NAMES = {layers.DENSE: "dense FFN", layers.EXPERTS: "experts"}
 
 
-def _mixer_name(model: Model, kind: LayerKind) -> str:
+def mixer_name(model: Model, kind: LayerKind) -> str:
+    """Return the name of a layer's attention, or of what takes its place."""
     if kind.mixer == layers.WINDOW:
         name = "chunked" if model.chunked_window else "sliding-window"
         return f"{name} attention ({model.sliding_window} tokens)"
@@ -24,8 +26,8 @@ def _mixer_name(model: Model, kind: LayerKind) -> str:
 
 
 def _kind_name(model: Model, kind: LayerKind) -> str:
-    mixer = [_mixer_name(model, kind)] if kind.mixer else []
-    return " + ".join([*mixer, _FFNS[kind.ffn]] if kind.ffn else mixer)
+    mixer = [mixer_name(model, kind)] if kind.mixer else []
+    return " + ".join([*mixer, FFN_NAMES[kind.ffn]] if kind.ffn else mixer)
 
 
 def layer_lines(model: Model) -> list[str]:
@@ -38,6 +40,13 @@ def layer_lines(model: Model) -> list[str]:
         size = short_count(mtp_parameters(model))
         parts.append(f"{model.mtp_layers} x multi-token prediction ({size} more parameters)")
     return [f"Layers: {', '.join(parts)}"]
+
+
+def layer_stages(recipe: Recipe) -> list[int]:
+    """Return the pipeline stage of each layer. The stages take turns, one chunk at a time."""
+    turns = zip(*recipe.chunk_layers, strict=True)
+    chunks = ([stage] * count for turn in turns for stage, count in enumerate(turn))
+    return list(itertools.chain.from_iterable(chunks))
 
 
 def mtp_stage(recipe: Recipe) -> int | None:

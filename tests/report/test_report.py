@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from configurator import modify_cfg
 from configurator.cost.calibration import shipped_calibration
 from configurator.errors import ConfiguratorError
 from configurator.launchers import support_of
+from configurator.planning import explaining
 from configurator.planning.ranking import Plan, candidate_of
 from configurator.report import REPORT_NAME
 from configurator.report.pages import require_plotting, sweep_page, tuning_page
@@ -48,6 +50,9 @@ BAD_LABELS = """() => [...document.querySelectorAll("svg")].flatMap((svg) => {
   }).map((label) => label.textContent);
 })"""
 
+ROWS_OF_TILES = """() =>
+  new Set([...document.querySelectorAll(".headlines div")].map((x) => x.offsetTop)).size"""
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -59,7 +64,7 @@ def browser():
 
 @pytest.fixture
 def opened(browser):
-    """Whatever else a test asks of a page, it is silent, stays at home, and fits both widths."""
+    """Open a page, and check that it logs nothing, fetches nothing, and fits three widths."""
 
     @contextlib.contextmanager
     def open_page(folder, html=None):
@@ -75,6 +80,7 @@ def opened(browser):
             page.set_viewport_size({"width": width, "height": 900})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             assert page.evaluate(BAD_LABELS) == []
+            assert width == 375 or page.evaluate(ROWS_OF_TILES) <= 1
         yield page
         assert (requests, complaints) == ([file.as_uri()], [])
         assert page.locator("script").count() == 1 and not page.locator("img, a").count()
@@ -92,7 +98,8 @@ def column(page, title, table=0):
 
 
 def numbers(texts):
-    return [float(text.replace(",", "")) for text in texts]
+    sizes = {"k": "e3", "M": "e6", "B": "e9", ",": ""}
+    return [float(text.translate(str.maketrans(sizes))) for text in texts]
 
 
 def candidate(preset, gpus, layout, **changes):
@@ -109,7 +116,7 @@ def tuning_of(results, metric):
 def test_a_plans_page_agrees_with_its_json_and_sorts(configure, opened):
     plan = configure(f"{SMALL} top=12 price=2 report=true out=job format=json").json["candidates"]
     with opened("job") as page:
-        assert page.locator("figure").count() == 5
+        assert page.locator("figure").count() == 6
         assert column(page, "layout") == [x["name"] for x in plan]
         for title, key in {"step s": "step_seconds", "days": "days", "cost": "cost"}.items():
             assert numbers(column(page, title)) == pytest.approx([x[key] for x in plan], rel=0.006)
@@ -117,6 +124,13 @@ def test_a_plans_page_agrees_with_its_json_and_sorts(configure, opened):
         for rank, x in enumerate(plan, start=1):
             assert any(tip.startswith(f"#{rank} {x['name']}: ") for tip in tips)
         assert "job/launch.sh" in page.locator("code").all_text_contents()
+        low, high = re.search(r"days \((\S+) to (\S+)\)$", page.text_content("h1")).groups()
+        days_a_second = plan[0]["days"] / plan[0]["step_seconds"]
+        days_range = [seconds * days_a_second for seconds in plan[0]["step_seconds_range"]]
+        assert numbers([low, high]) == pytest.approx(days_range, rel=0.005)
+        for title in ("days", "GPU-hours", "cost"):
+            digits = [re.sub(r"\D", "", x).strip("0") for x in column(page, title, table=1)]
+            assert max(map(len, digits)) <= 3
 
         by_rank = page.get_by_role("button", name="#").first
         by_rank.click()
@@ -129,7 +143,7 @@ def test_a_plans_page_agrees_with_its_json_and_sorts(configure, opened):
         assert page.locator("[aria-sort=ascending]").all_text_contents() == ["memory GiB"]
 
 
-def test_marks_lie_on_their_side_of_the_cards_limit(configure, opened):
+def test_marks_lie_on_their_side_of_the_memory_limit(configure, opened):
     plan = configure(f"{SMALL} report=true out=job format=json").json
     with opened("job") as page:
         limit = page.locator("svg").first.locator("path[style*=dasharray]").bounding_box()
@@ -139,9 +153,18 @@ def test_marks_lie_on_their_side_of_the_cards_limit(configure, opened):
               return [parseFloat(tip.textContent.split(", ")[1]), (box.left + box.right) / 2];
             })"""
         )
-        card_gib, line = plan["cluster"]["memory_gib"], limit["x"] + limit["width"] / 2
-        sides = {(gib > card_gib, x > line) for gib, x in marks if abs(gib - card_gib) > 1}
+        limit_gib, line = plan["cluster"]["memory_gib"], limit["x"] + limit["width"] / 2
+        sides = {(gib > limit_gib, x > line) for gib, x in marks if abs(gib - limit_gib) > 1}
         assert sides == {(True, True), (False, False)}
+
+
+def test_the_scatter_has_layouts_near_the_winner_that_the_sample_misses(configure, monkeypatch):
+    monkeypatch.setattr(explaining, "MOST_COUNTED", 50)  # as sparse as for a large expert model
+    line = "model=llama3_8b gpus=16 top=1 report=true out=job format=json"
+    (best,) = configure(line).json["candidates"]
+    html = Path("job", REPORT_NAME).read_text(encoding="utf-8")
+    marks = [float(x) / best["step_seconds"] for x in re.findall(r": ([\d.]+) s, \S+ GiB<", html)]
+    assert sum(x <= 1.15 for x in marks) >= 10 and max(marks) <= 1.51
 
 
 @pytest.mark.parametrize(
@@ -149,6 +172,7 @@ def test_marks_lie_on_their_side_of_the_cards_limit(configure, opened):
     [
         ("model=gpt3 size=175 gpus=1024 tp=4 pp=32 vpp=3", "of the 32 stages are drawn"),
         ("model=mixtral_8x7b gpus=64 tp=1 ep=8 cp=1 pp=4", "expert traffic"),
+        ("model=nemotron3_nano gpus=64 tp=1 cp=1 ep=4 pp=2 mbs=1", "23 x Mamba-2"),
         ("model=t5 size=3 gpus=16", "There is no pipeline"),
         ("model=llama3_8b gpus=8 engine=deepspeed", "times are extrapolated"),
         (TINY, "rough guesses"),
@@ -162,7 +186,7 @@ def test_marks_lie_on_their_side_of_the_cards_limit(configure, opened):
 def test_every_kind_of_job_has_a_legible_page(configure, opened, job, said):
     assert configure(f"{job} report=true out=job").code == 0
     with opened("job") as page:
-        assert page.locator("svg:visible").count() == 5
+        assert page.locator("svg:visible").count() == 6
         assert said in page.text_content("main")
 
 
@@ -199,7 +223,7 @@ def test_counts_without_a_plan_are_named_and_sort_last(configure, opened):
         for descending in (False, True):
             page.get_by_role("button", name="cost").click()
             *costs, empty, last = column(page, "cost")
-            assert numbers(costs) == pytest.approx(sorted(planned, reverse=descending), rel=1e-5)
+            assert numbers(costs) == pytest.approx(sorted(planned, reverse=descending), rel=0.005)
             assert empty == last == ""
 
 

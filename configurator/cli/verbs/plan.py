@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from configurator.cli.file_headers import command_line, header, recipe_header, request_command
@@ -16,11 +17,12 @@ from configurator.files.recipe_file import recipe_text
 from configurator.files.tables import csv_text, json_text
 from configurator.files.writing import write_folder
 from configurator.launchers import launch_files, support_of
-from configurator.planning.attempts import stated_rate_days
+from configurator.planning.attempts import attempt, stated_rate_days
 from configurator.planning.explaining import census_of, explain
 from configurator.planning.extras import Extra, extras_of
 from configurator.planning.planner import answer, within_budget
-from configurator.planning.ranking import Plan
+from configurator.planning.ranking import MOST_CHOICES, Candidate, Plan
+from configurator.planning.request import Request
 from configurator.planning.scaling import scaling_around
 from configurator.recipes.schema import Recipe
 from configurator.report import REPORT_NAME
@@ -116,8 +118,18 @@ def plan_files(
 
         if output.price is not None:
             made_by += f" price={output.price}"
-        files[REPORT_NAME] = plan_page(written, explanation, scaling, made_by)
+        files[REPORT_NAME] = plan_page(
+            written, explanation, _leaders(request, best), scaling, made_by
+        )
     return written, files | gitignore_file(folder)
+
+
+def _leaders(request: Request, best: Recipe) -> Sequence[Candidate]:
+    """Return the fastest layouts that fit, however few the plan lists."""
+    if request.release_is_open:
+        request = request.with_release(best.launch.megatron)
+    plan = attempt(replace(request, top=MOST_CHOICES))[1]
+    return plan.candidates if plan else ()
 
 
 def run(job: JobSettings) -> int:

@@ -21,6 +21,7 @@ INK, GREY, PALE = "#1c2430", "#7d8694", "#c5cbd4"
 
 # In points, which a page shows at about a pixel each. A phone shrinks WIDTH by a seventh.
 WIDTH, HEIGHT = 390, 260
+WIDE = 830  # for a chart that takes two columns
 FONT_SIZE = 12
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # the browser sets the text, in whichever script it is
@@ -98,7 +99,7 @@ def _compact(name: str, value: str) -> str:
 
 
 def _make_ids_unique(root: ElementTree.Element) -> None:
-    """Among all the charts of a page. Only those that something refers to stay."""
+    """Make the ids unique among all charts of a page, and drop those that nothing refers to."""
     used = [x for element in root.iter() for _, v in element.items() for x in _REFERENCE.findall(v)]
     numbers = {name: number for number, name in enumerate(dict.fromkeys(used))}
     content = [(x.text, x.get("d"), x.get("x"), x.get("y")) for x in root.iter()]
@@ -116,7 +117,7 @@ def tick_text(value: float, _position: object = None) -> str:
 
 
 def log_ticks(low: float, high: float) -> list[float]:
-    """At most six round numbers."""
+    """Return at most six round numbers for a logarithmic axis."""
     for steps, stride in (((1, 2, 3, 5, 7), 1), ((1, 2, 5), 1), ((1, 3), 1), ((1,), 1), ((1,), 3)):
         ticks = [x * 10.0**n for n in range(-9, 16, stride) for x in steps]
         if len(ticks := [x for x in ticks if low <= x <= high]) <= 6:
@@ -125,7 +126,7 @@ def log_ticks(low: float, high: float) -> list[float]:
 
 
 def bars_svg(bars: Sequence[Bar], unit: str) -> str:
-    """Each bar lies under its label, which so has the chart's whole width."""
+    """Draw horizontal bars. Each label sits above its bar, so that it has the whole width."""
 
     def draw(axes: "Axes") -> None:
         values, rows = [bar.value for bar in bars], range(len(bars))
@@ -148,7 +149,7 @@ def bars_svg(bars: Sequence[Bar], unit: str) -> str:
 
 
 def fitted(label: str, points: float) -> str:
-    """On one line, and cut in the middle, since labels that are alike differ at an end."""
+    """Shorten a label to `points`. It is cut in the middle, as similar labels differ at an end."""
 
     def fits(text: str) -> bool:  # by generous widths, as we do not know the browser's font
         ems = (0.64 if x in _NARROW else 1.0 for x in text)

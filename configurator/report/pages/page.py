@@ -1,4 +1,4 @@
-"""What a page is made of, and its HTML. All of it is text, and escaped, but a chart's `svg`."""
+"""The parts of a page, and its HTML. Everything is escaped as text, except a chart's `svg`."""
 
 import base64
 import hashlib
@@ -9,7 +9,8 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from configurator.errors import ConfiguratorError
-from configurator.report.tables import figure
+from configurator.planning.ranking import Candidate
+from configurator.report.tables import approximate
 from configurator.sizing.budget import SECONDS_PER_DAY
 
 _MODULES = ("matplotlib", "jinja2")
@@ -52,7 +53,7 @@ class Log(NamedTuple):
 
 
 class Section(NamedTuple):
-    """Left out where it has nothing to show."""
+    """A table, a list or some commands under a title. An empty one is not shown."""
 
     title: str
     rows: Sequence[PageRow] = ()
@@ -63,7 +64,7 @@ class Section(NamedTuple):
 
     @property
     def columns(self) -> dict[str, bool]:
-        """Those that are not empty, and whether each holds numbers."""
+        """The columns that are not empty, and whether each holds numbers."""
         cells = {name: [row.get(name) for row in self.rows] for name in max(self.rows, key=len)}
         return {k: any(isinstance(x, Number) for x in v) for k, v in cells.items() if any(v)}
 
@@ -74,7 +75,8 @@ class Page(NamedTuple):
     headlines: Sequence[Headline]
     charts: Sequence[Chart]
     sections: Sequence[Section]
-    alerts: Sequence[str] = ()  # what nobody should read the figures without
+    alerts: Sequence[str] = ()  # caveats, shown above the charts
+    layout: str = ""  # the recommended one, named above the headlines
 
 
 def require_plotting() -> None:
@@ -85,7 +87,7 @@ def require_plotting() -> None:
         )
 
 
-def number(value: float | None, text_of: Callable[[float], str] = figure) -> Number | None:
+def number(value: float | None, text_of: Callable[[float], str] = approximate) -> Number | None:
     return None if value is None else Number(text_of(value), value)
 
 
@@ -94,14 +96,30 @@ def whole(value: float) -> str:
 
 
 def time_unit(days: float) -> tuple[str, int]:
-    """The largest of which there is a whole one, and how many make a day."""
+    """Return the largest unit in which the time is at least 1, and how many make a day."""
     units = (("days", 1), ("hours", 24), ("minutes", 24 * 60), ("seconds", SECONDS_PER_DAY))
     return next((x for x in units if days * x[1] >= 1), units[-1])
 
 
 def duration(days: float) -> str:
     unit, in_a_day = time_unit(days)
-    return f"{figure(days * in_a_day)} {unit}"
+    return f"{approximate(days * in_a_day)} {unit}"
+
+
+def duration_range(best: Candidate, days: float) -> str:
+    """Return the range of the run's time, in the unit that `duration(days)` has.
+
+    Days that come from a stated TFLOP/s rate are no prediction, and get an empty text.
+    """
+    if days != best.days:
+        return ""
+    scale = days * time_unit(days)[1] / best.step_seconds
+    return " to ".join(approximate(seconds * scale) for seconds in best.step_seconds_range)
+
+
+def duration_headline(best: Candidate, days: float, label: str) -> Headline:
+    span = duration_range(best, days)
+    return Headline(duration(days), f"{label}; range {span}" if span else label)
 
 
 def counted(count: int, one: str, many: str = "") -> str:

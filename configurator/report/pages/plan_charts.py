@@ -7,17 +7,19 @@ import numpy as np
 
 from configurator.planning.explaining import Census, Point
 from configurator.planning.ranking import Candidate
-from configurator.report.explanation import NOTICEABLE_SHARE, TIME_ITEMS
+from configurator.report.explanation import NOTICEABLE_SHARE, TIME_ITEMS, count_text
 from configurator.report.pages import drawing
 from configurator.report.pages.drawing import BLUE, GREY, INK, ORANGE, PALE, RED, SKY, Tips
-from configurator.report.pages.page import Chart, Key, counted
+from configurator.report.pages.page import Chart, Key
+from configurator.report.plan_text import why_not_the_fastest
 from configurator.report.tables import figure, percent
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MOST_SAMPLED, MOST_DOTS = 3_000, 300
-VIEW = 2.5  # the chart ends at this many times the winner's step, and the memory limit
+MOST_SAMPLED = 3_000
+GRID_ROWS, GRID_COLUMNS = 20, 28  # at most one small mark is drawn in each cell
+VIEW = 1.5  # the chart ends at this many times the winner's step, and the memory limit
 MEMORY_KEYS = {
     "weights": Key("weights", BLUE),
     "gradients": Key("gradients", SKY),
@@ -26,7 +28,7 @@ MEMORY_KEYS = {
     "logits": Key("logits", drawing.YELLOW),
     "buffers": Key("buffers", drawing.PURPLE),
     "allocator": Key("allocator", GREY),
-    "cuda": Key("runtime", PALE),
+    "cuda": Key("CUDA and NCCL", PALE),
 }
 _ARITHMETIC = ("matmul", "attention", "memory_bound", "optimizer")
 _TRAFFIC = ("tp", "cp", "ep", "pp", "dp", "offload")
@@ -40,27 +42,44 @@ def _limit_key(best: Candidate) -> Key:
     return Key(f"{limit_name(best)}, {best.recipe.cluster.rank_memory_gib:.1f} GiB", RED, "╍")
 
 
-def layouts_chart(candidates: Sequence[Candidate], census: Census) -> Chart:
+def _points(candidates: Sequence[Candidate]) -> list[Point]:
+    return [Point(x.name, x.step_seconds, x.peak_memory_gib) for x in candidates]
+
+
+def _thinned(points: Sequence[Point], seconds: float, gib: float) -> list[Point]:
+    """Keep the first point in each cell of a grid, since more would only cover each other."""
+    cells: dict[tuple[float, float], Point] = {}
+    for point in points:
+        cells.setdefault((point.step_seconds // seconds, point.peak_memory_gib // gib), point)
+    return list(cells.values())
+
+
+def layouts_chart(
+    candidates: Sequence[Candidate], leaders: Sequence[Candidate], census: Census
+) -> Chart:
+    """Draw step time against memory, for the layouts near the winner.
+
+    Nearly all legal layouts are slow, so a sample of them has few near the winner, or none. The
+    `leaders` of the search fill that part.
+    """
     best, limit_gib = candidates[0], candidates[0].recipe.cluster.rank_memory_gib
-    ranked = [
-        Point(f"#{rank} {x.name}", x.step_seconds, x.peak_memory_gib)
-        for rank, x in enumerate(candidates, start=1)
-    ]
+    ranked = [x._replace(name=f"#{n} {x.name}") for n, x in enumerate(_points(candidates), start=1)]
     most_seconds = max(VIEW * best.step_seconds, *(x.step_seconds for x in ranked))
-    sample, names = census.points(MOST_SAMPLED), {x.name for x in candidates}
-    in_view = [
-        x
-        for x in sample
-        if x.step_seconds <= most_seconds and x.peak_memory_gib <= VIEW * limit_gib
-    ]
-    others = [x for x in in_view if x.name not in names]
-    dots = others[:: -(-len(others) // MOST_DOTS) or 1]
+    most_gib, names = VIEW * limit_gib, {x.name for x in candidates}
+    near = [x for x in _points(leaders) if x.step_seconds <= most_seconds]
+    sample = census.points(MOST_SAMPLED, most_seconds, most_gib)
+    others = [x for x in (*near, *sample) if x.name not in names]
+    shown = [*ranked, *others]
+    # A span of 0, as of a single layout, would make cells of no size.
+    seconds = np.ptp([x.step_seconds for x in shown]) or 1
+    gib = np.ptp([x.peak_memory_gib for x in shown]) or 1
+    dots = _thinned(others, float(seconds) / GRID_ROWS, float(gib) / GRID_COLUMNS)
     too_large = [x for x in dots if x.peak_memory_gib > limit_gib]
     fitting = [x for x in dots if x.peak_memory_gib <= limit_gib]
     groups: list[tuple[Sequence[Point], Key, dict[str, Any]]] = [
-        (too_large, Key("too large", GREY, "✕"), {"marker": "x", "ms": 4, "alpha": 0.6}),
+        (too_large, Key("does not fit", GREY, "✕"), {"marker": "x", "ms": 4, "alpha": 0.6}),
         (fitting, Key("fits", SKY, "●"), {"marker": "o", "ms": 4, "mew": 0, "alpha": 0.7}),
-        (ranked[1:], Key("ranked", BLUE, "◆"), {"marker": "D", "ms": 7, "mec": "white"}),
+        (ranked[1:], Key("listed below", BLUE, "◆"), {"marker": "D", "ms": 7, "mec": "white"}),
         (ranked[:1], Key("winner", ORANGE, "★"), {"marker": "*", "ms": 17, "mec": INK}),
     ]
     groups = [group for group in groups if group[0]]
@@ -76,26 +95,28 @@ def layouts_chart(candidates: Sequence[Candidate], census: Census) -> Chart:
         axes.axvline(limit_gib, color=RED, ls="--", zorder=1.9)
         axes.set(xlabel="peak memory, GiB", ylabel="step, seconds")
         axes.margins(0.07)
-        axes.set_xlim(left=0)
         axes.locator_params(nbins=6)
         axes.yaxis.set_major_formatter(drawing.tick_text)
         axes.grid(axis="y")
         return tips
 
-    about = "" if census.is_exact else "about "
-    legal = census.fitting + census.too_large
-    title = f"Of {about}{counted(legal, 'legal layout')}, {about}{census.fitting:,} fit"
-    if not census.too_large:
-        title = "The one legal layout fits" if legal == 1 else f"All {about}{legal:,} layouts fit"
-    caption = "Lower is faster; point at a mark for its layout."
-    if any(x.step_seconds < best.step_seconds * (1 - NOTICEABLE_SHARE) for x in ranked):
-        caption += " The winner gives up a little speed to be roomier or simpler."
-    if len(sample) < legal or len(dots) < len(others):
-        caption += " The small marks are an even sample."
-    if outside := len(sample) - len(in_view):
-        caption += f" {percent(outside / len(sample))} of the layouts lie beyond the chart."
+    about, legal = "" if census.is_exact else "about ", census.fitting + census.too_large
+    all_legal, fit = (about + count_text(census, x) for x in (legal, census.fitting))
+    title = f"Of {all_legal} legal layouts, {fit} fit"
+    if legal == 1:
+        title = "The one legal layout fits"
+    elif not census.too_large:
+        title = f"All of {all_legal} legal layouts fit"
+    caption = ["Lower is faster. Point at a mark for its layout."]
+    if reason := why_not_the_fastest(candidates):
+        caption.append(reason)
+    if len(ranked) + len(dots) < legal:
+        caption.append(
+            f"The small marks are a sample of the layouts within {VIEW:g} times the winner's "
+            f"step time and {limit_name(best)}."
+        )
     legend = [*(key for _, key, _ in reversed(groups)), _limit_key(best)]
-    return Chart(title, drawing.svg_of(draw), caption, legend)
+    return Chart(title, drawing.svg_of(draw), " ".join(caption), legend)
 
 
 def memory_chart(best: Candidate) -> Chart:
@@ -151,11 +172,11 @@ def time_chart(best: Candidate) -> Chart:
         axes.tick_params(axis="y", length=0, labelcolor=INK)
 
     work, traffic = (sum(seconds[x] for x in kind) / step for kind in (_ARITHMETIC, _TRAFFIC))
-    title = f"{percent(work)} of the step is computing"
+    title = f"{percent(work)} of the step is compute"
     if traffic >= NOTICEABLE_SHARE:
         title += f", {percent(traffic)} is traffic"
-    legend = [Key("computing", BLUE), Key("traffic", ORANGE), Key("waiting and overhead", GREY)]
-    caption = "Traffic counts only where no computing hides it."
+    legend = [Key("compute", BLUE), Key("traffic", ORANGE), Key("waiting and overhead", GREY)]
+    caption = "Traffic counts only where it does not overlap with compute."
     if best.layout.pp > 1:
         caption += " The times are those of the slowest stage."
     return Chart(title, drawing.svg_of(draw), caption, legend)

@@ -1,4 +1,4 @@
-"""The page of one job on several counts or kinds of GPU, and the curve that plans borrow."""
+"""The page of one job on several clusters. A plan's page also shows its table and first chart."""
 
 import itertools
 import math
@@ -20,6 +20,7 @@ from configurator.report.pages.page import (
     PageRow,
     Section,
     duration,
+    duration_headline,
     html_of,
     number,
     time_unit,
@@ -27,8 +28,8 @@ from configurator.report.pages.page import (
 )
 from configurator.report.plan_data import hardware_notes
 from configurator.report.plan_text import describe_model
-from configurator.report.scaling import differ_only_in_node, node_text
-from configurator.report.tables import figure, percent, short_count
+from configurator.report.scaling import EFFICIENCY_NOTE, differ_only_in_node, node_text
+from configurator.report.tables import approximate, figure, percent, short_count
 from configurator.sizing.counts import parameters
 
 if TYPE_CHECKING:
@@ -45,18 +46,18 @@ def scaling_page(points: Sequence[ScalingPoint], made_by: str) -> str:
     planned = [point for point in points if point.best]
     bests = [point.best for point in points if point.best]
     sections = [
-        scaling_section("The best layout on each", points),
+        scaling_section("The best layout on each cluster", points),
         Section("Make it again", logs=[Log("This page was made by:", made_by)]),
     ]
     if not planned:
         return html_of(Page("None of these clusters has a plan", [], [], [], sections))
-    quickest = min(planned, key=lambda x: x.days or 0)
-    # What misses the deadline is no bargain.
+    quickest, its_best = min(zip(planned, bests, strict=True), key=lambda x: x[0].days or 0)
+    # A cluster that misses the deadline is not named the cheapest.
     in_time = [point for point in planned if not point.problem] or planned
-    proviso = " of those in time" * (len(in_time) < len(planned))
+    proviso = " of those in time" if len(in_time) < len(planned) else ""
     leanest = min(in_time, key=lambda x: x.gpu_hours or 0)
     headlines = [
-        Headline(duration(quickest.days or 0), f"the quickest: {_name(quickest)}"),
+        duration_headline(its_best, quickest.days or 0, f"the fastest: {_name(quickest)}"),
         Headline(
             f"{short_count(leanest.gpu_hours or 0)} GPU-hours",
             f"the fewest{proviso}: {_name(leanest)}",
@@ -72,15 +73,16 @@ def scaling_page(points: Sequence[ScalingPoint], made_by: str) -> str:
     if _has_curves(planned):
         worst = min(planned, key=lambda x: x.efficiency or 0)
         title = f"Efficiency is lowest on {_name(worst)}: {percent(worst.efficiency or 0)}"
-        caption = "What a GPU gets done, against one in the smallest cluster of its kind."
         svg, legend = _plot(planned, lambda x: 100 * (x.efficiency or 0), "scaling efficiency, %")
-        charts.append(Chart(title, svg, caption, legend))
+        charts.append(Chart(title, svg, EFFICIENCY_NOTE, legend))
     svg, legend = _plot(planned, lambda x: x.gpu_hours, "GPU-hours")
     charts.append(Chart(f"{_name(leanest)} take the fewest GPU-hours{proviso}", svg, legend=legend))
     if all(point.cost for point in planned):
         cheapest = min(in_time, key=lambda x: x.cost or 0)
         headlines.append(
-            Headline(figure(cheapest.cost or 0), f"the lowest cost{proviso}: {_name(cheapest)}")
+            Headline(
+                approximate(cheapest.cost or 0), f"the lowest cost{proviso}: {_name(cheapest)}"
+            )
         )
         svg, legend = _plot(planned, lambda x: x.cost, "cost, in the currency of price")
         charts.append(Chart(f"{_name(cheapest)} cost the least{proviso}", svg, legend=legend))
@@ -124,7 +126,7 @@ def scaling_section(
         return {
             "GPUs": number(point.cluster.gpus, whole),
             "GPU type": point.cluster.gpu.name,
-            "node": node_text(point.cluster) * is_ambiguous,
+            "node": node_text(point.cluster) if is_ambiguous else None,
             "parameters": number(size, short_count),
             "days": number(point.days),
             "GPU-hours": number(point.gpu_hours),
@@ -141,7 +143,7 @@ def scaling_section(
 
 
 def days_chart(points: Sequence[ScalingPoint], chosen_gpus: int | None = None) -> Chart:
-    """Of points of which at least one has a plan."""
+    """Draw the run's time on each cluster. At least one of the points must have a plan."""
     planned = [point for point in points if point.best]
     quickest = min(planned, key=lambda x: x.days or 0)
     title = f"{_name(quickest)} finish first, in {duration(quickest.days or 0)}"
@@ -171,7 +173,7 @@ def _size(point: ScalingPoint) -> int:
 
 
 def _sizes_differ(points: Sequence[ScalingPoint]) -> bool:
-    """Where a budget of days sizes the model, more GPUs do more work, and not the same sooner."""
+    """Return whether the clusters train different models, as when `days` sets the size."""
     return len({_size(point) for point in points if point.best}) > 1
 
 
@@ -193,10 +195,11 @@ def _plot(
     `falls` marks a figure that ideally halves when the GPUs double.
     """
     if not _has_curves(points):
-        is_ambiguous = differ_only_in_node(points)
-        labels = [_name(x) + f", {node_text(x.cluster)}" * is_ambiguous for x in points]
+        labels = list(map(_name, points))
+        if differ_only_in_node(points):
+            labels = [f"{_name(x)}, {node_text(x.cluster)}" for x in points]
         values = [measure(x) or 0 for x in points]
-        bars = list(map(Bar, labels, values, map(_label, values)))
+        bars = list(map(Bar, labels, values, map(approximate, values)))
         return drawing.bars_svg(bars, unit), []
     curves: dict[str, dict[int, float]] = {}
     for point in sorted(points, key=lambda x: x.cluster.gpus):
@@ -216,14 +219,14 @@ def _plot(
             if falls:
                 axes.plot(counts, [values[0] * counts[0] / x for x in counts], ":", color=GREY)
             axes.plot(counts, values, color=colour, marker=marker, gid=f"curve{n}")
-            tips[f"curve{n}"] = [f"{x:,} x {gpu}: {figure(y)}" for x, y in curves[gpu].items()]
+            tips[f"curve{n}"] = [f"{x:,} x {gpu}: {approximate(y)}" for x, y in curves[gpu].items()]
             for x, y in curves[gpu].items():
                 if x == chosen_gpus:
                     axes.plot(x, y, "*", ms=17, color=ORANGE, mec=INK)
                 if len(curves) == 1 and x in ticks:
                     offset = (10 * falls, 12 if x == chosen_gpus else 8)
                     axes.annotate(
-                        _label(y), (x, y), offset, textcoords="offset points", ha="center"
+                        approximate(y), (x, y), offset, textcoords="offset points", ha="center"
                     )
         axes.set(xscale="log", yscale="log" if falls else "linear", xlabel="GPUs", ylabel=unit)
         axes.margins(0.12)
@@ -240,12 +243,8 @@ def _plot(
     return drawing.svg_of(draw), legend
 
 
-def _label(value: float) -> str:
-    return short_count(value) if value >= 10_000 else figure(value)
-
-
 def _spaced(counts: Sequence[int]) -> list[int]:
-    """Those whose labels have room, on a logarithmic axis."""
+    """Return the counts whose labels have room on a logarithmic axis."""
     kept, least_gap = [counts[0]], math.log(counts[-1] / counts[0]) / (MOST_LABELLED - 0.5)
     for count in counts[1:]:
         if math.log(count / kept[-1]) >= least_gap:

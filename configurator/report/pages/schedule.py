@@ -61,7 +61,7 @@ def chunk_seconds(candidate: Candidate) -> list[list[Seconds]]:
 
 
 def _order(stage: int, pp: int, vpp: int, microbatches: int) -> list[Task]:
-    """Forward passes to fill the pipeline, then one forward and one backward in turn."""
+    """Return a stage's tasks: forward passes to fill the pipeline, then 1F1B, then the rest."""
     turns = [
         (microbatch, chunk)
         for first in range(0, microbatches, pp)
@@ -77,7 +77,7 @@ def _order(stage: int, pp: int, vpp: int, microbatches: int) -> list[Task]:
 
 
 def simulate(seconds: Sequence[Sequence[Seconds]], microbatches: int) -> list[list[Pass]]:
-    """Each stage's passes. One starts when its stage is free and its input is there."""
+    """Return each stage's passes. A pass starts when its stage is free and its input is ready."""
     pp, vpp = len(seconds), len(seconds[0])
     waiting = [deque(_order(stage, pp, vpp, microbatches)) for stage in range(pp)]
     passes: list[list[Pass]] = [[] for _ in range(pp)]

@@ -1,4 +1,4 @@
-"""The winner's pipeline schedule as a chart, cut down to what the eye and the page can take."""
+"""The winner's pipeline schedule as a chart, cut down where it would be too large to read."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,6 @@ MOST_DRAWN = 4_000
 MOST_IN_A_ROW = 64  # unless it takes more to fill the pipeline
 MOST_ROWS = 16
 MOST_NUMBERED = 300
-WIDE = 830
 # By direction. A stage's chunks take turns between the colour and a darker shade of it.
 COLOURS = {(True, 0): SKY, (True, 1): "#2f93cf", (False, 0): ORANGE, (False, 1): "#c27c00"}
 
@@ -31,7 +30,7 @@ def schedule_chart(best: Candidate) -> Chart:
     pp, vpp = layout.pp, layout.vpp
     in_step = best.recipe.microbatches
     share = percent(best._estimate.seconds["bubble"] / best.step_seconds)
-    title = f"The pipeline's bubble takes {share} of the step"
+    title = f"The pipeline bubble takes {share} of the step"
     if pp == 1:
         title = "There is no pipeline, and so no bubble"
     microbatches = _simulated_microbatches(pp, vpp, in_step)
@@ -44,12 +43,12 @@ def schedule_chart(best: Candidate) -> Chart:
     order = (
         f"Interleaved 1F1B, with {vpp} chunks a stage in alternate shades" if vpp > 1 else "1F1B"
     )
-    caption = f"{order}, simulated from the predicted times. Gaps are waiting."
+    caption = f"{order}, simulated from the predicted times. Gaps are idle time."
     if pp == 1:
         caption = "Every GPU takes each of its micro-batches through all layers, and back."
     caption += f" A step has {counted(in_step, 'micro-batch', 'micro-batches')}"
     if microbatches < in_step:
-        caption += f"; the chart runs {microbatches}"
+        caption += f"; the chart shows {microbatches}"
         if pp > 1:
             caption += ", so the gaps look larger"
     caption += "."
@@ -57,12 +56,12 @@ def schedule_chart(best: Candidate) -> Chart:
         caption += f" {len(rows)} of the {pp} stages are drawn."
     caption += " Pipeline and data-parallel traffic and the optimizer are left out."
     legend = [Key("forward", SKY), Key("backward", ORANGE)]
-    wide_svg = _svg(rows, WIDE) if pp > 1 else ""
+    wide_svg = _svg(rows, drawing.WIDE) if pp > 1 else ""
     return Chart(title, _svg(rows, drawing.WIDTH), caption, legend, wide_svg)
 
 
 def _simulated_microbatches(pp: int, vpp: int, in_step: int) -> int:
-    """Enough to fill the pipeline and run it full; 0 if even the fewest are too many."""
+    """Return enough micro-batches to reach the steady state, or 0 if that is too many to draw."""
     group = pp if vpp > 1 else 1  # interleaving takes whole groups
     wanted = 4 if pp == 1 else max(MOST_IN_A_ROW // (2 * vpp), 2 * pp)
     affordable = min(MOST_SIMULATED // pp, MOST_DRAWN // 2) // (2 * vpp)

@@ -14,14 +14,14 @@ from configurator.report.pages.page import (
     PageRow,
     Section,
     counted,
-    duration,
+    duration_headline,
     html_of,
     number,
     whole,
 )
 from configurator.report.pages.scaling import estimate_cells
 from configurator.report.plan_data import WrittenPlan
-from configurator.report.tables import figure, percent, short_count
+from configurator.report.tables import approximate, percent, short_count
 from configurator.sizing.counts import parameters
 
 MOST_BARS = 16
@@ -51,17 +51,20 @@ def sweep_page(
         mfus = {label: 100 * x.plan.best.mfu for label, x in plans.items()}
         quickest, leanest = min(days, key=days.__getitem__), max(mfus, key=mfus.__getitem__)
         headlines += [
-            Headline(duration(days[quickest]), f"the quickest: {quickest}"),
+            duration_headline(
+                plans[quickest].plan.best, days[quickest], f"the fastest: {quickest}"
+            ),
             Headline(f"{percent(mfus[leanest] / 100)} MFU", f"the most efficient: {leanest}"),
         ]
         charts = [
-            _chart("finishes first", days, "days", figure, highest_wins=False),
+            _chart("finishes first", days, "days", approximate, highest_wins=False),
             _chart("trains the most tokens a second", speeds, "tokens a second", short_count),
-            _chart("makes the most of its GPUs", mfus, "MFU, % of peak FLOP/s", "{:.1f}".format),
+            _chart("has the highest MFU", mfus, "MFU, % of peak FLOP/s", "{:.0f}".format),
         ]
     rows = [_row(n, keys, *job) for n, job in enumerate(jobs, start=1)]
+    title = f"A sweep of {counted(len(jobs), 'job')}"
     page = Page(
-        title=f"A sweep of {counted(len(jobs), 'job')}" + f" over {', '.join(keys)}" * bool(keys),
+        title=f"{title} over {', '.join(keys)}" if keys else title,
         intro=["Each job has its own best layout. Every figure is a prediction."],
         headlines=headlines,
         charts=charts,
@@ -89,7 +92,7 @@ def _chart(
         for label, value in values.items()
         if label in best_first
     ]
-    caption = f"The best {len(bars)} of {len(values):,}." * (len(bars) < len(values))
+    caption = f"The best {len(bars)} of {len(values):,}." if len(bars) < len(values) else ""
     return Chart(f"Job {best_first[0].split()[0]} {finding}", bars_svg(bars, unit), caption)
 
 
@@ -111,6 +114,6 @@ def _row(
 
 
 def _typed(text: str) -> str | Number:
-    """As it was typed, but so that 300B sorts before 2T, and 3e-4 before 1e-3."""
+    """Return a swept value as it was typed. A number sorts by size: 300B before 2T."""
     match = _TYPED_NUMBER.fullmatch(text.lower())
     return Number(text, float(match[1]) * _SUFFIXES[match[2]]) if match else text

@@ -1,4 +1,4 @@
-"""The page of a tuning run: predicted against measured, the search's course, and the failures."""
+"""The page of a tuning run: predicted against measured, each trial's result, and the failures."""
 
 import itertools
 import statistics
@@ -20,7 +20,7 @@ from configurator.report.pages.page import (
     whole,
 )
 from configurator.report.plan_text import describe_model
-from configurator.report.tables import percent
+from configurator.report.tables import figure, percent
 from configurator.report.tuning import NO_LOG, Tuning, outcome_text, rates
 from configurator.tune.loop import Tried
 from configurator.tune.records import OK
@@ -58,17 +58,20 @@ def tuning_page(tuning: Tuning, next_step: str | None) -> str:
         headlines=headlines,
         charts=charts,
         sections=[
-            Section("Measured, beside what was predicted before any trial", _rows(tuning), 0),
+            Section("Measured, and predicted before the first trial", _rows(tuning), 0),
             Section(counted(len(tuning.failures), "failure"), logs=_failures(tuning)),
             Section("Notes", sentences=tuning.notes),
-            Section("What to do now", logs=[*steps, Log("Every trial:", str(tuning.history))]),
+            Section(
+                "What to do now",
+                logs=[*steps, Log("The history of all trials:", str(tuning.history))],
+            ),
         ],
     )
     return html_of(page)
 
 
 def _numbered(tuning: Tuning) -> dict[int, Tried]:
-    """A candidate that nobody launched was no trial."""
+    """Return the trials by number, leaving out candidates that were never launched."""
     return dict(enumerate((x for x in tuning.tried if x.result.status != NO_LOG), start=1))
 
 
@@ -91,10 +94,10 @@ def _rows(tuning: Tuning) -> list[PageRow]:
                 "trial": number(numbers[trial.option.name], whole),
                 "layout": trial.option.name,
                 **(metric if tuning.metric.name else {}),
-                "step s": number(seconds),
+                "step s": number(seconds, figure),
                 "predicted s": number(trial.predicted_seconds),
                 "prediction off by": number(error, "{:+.0%}".format),
-                "samples/s": number(measured.get("samples_per_second")),
+                "samples/s": number(measured.get("samples_per_second"), figure),
                 "TFLOP/s a GPU": number(measured.get("tflops_per_gpu")),
                 "memory GiB": number(result.peak_memory_gib),
                 "predicted GiB": number(trial.predicted_gib),
@@ -168,7 +171,7 @@ def _prediction_chart(timed: list[Tried], winner: Tried) -> Chart:
         names = [trial.option.name for trial in timed]
         return {"trials": names, "winner": names[:has_winner]}
 
-    gap = f"{percent(abs(ratio - 1))} {'longer' if ratio > 1 else 'less'} than"
+    gap = f"{percent(abs(ratio - 1))} {'more' if ratio > 1 else 'less'} time than"
     title = (
         f"The median step took {f'{ratio:.1f} times as long as' if ratio >= 2 else gap} predicted"
     )
