@@ -6,11 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from configurator.engines import rules_for
 from configurator.errors import InputError, shown
 from configurator.fields import from_mapping, merged, patched
-from configurator.layouts.columns import Layouts
-from configurator.layouts.rules import broken_rules
 from configurator.layouts.software import Software
 from configurator.megatron.releases import ENTRY_SCRIPTS, at_least
 from configurator.recipes.kernels import kernels_of
@@ -20,7 +17,7 @@ from configurator.review import features, hybrids, megatron_bugs, passthrough
 from configurator.review.architecture_rules import check_architecture
 from configurator.review.coverage import uncovered_flags
 from configurator.review.edits import feature_edits, layout_edits
-from configurator.review.flag_rules import GROUP_SIZE, SCHEDULE, scheduled_batches
+from configurator.review.flag_rules import SCHEDULE, scheduled_batches
 from configurator.review.flags import (
     Edits,
     Flags,
@@ -32,7 +29,8 @@ from configurator.review.flags import (
 )
 from configurator.review.fork import NO_FORK, Fork
 from configurator.review.kernels import with_kernels
-from configurator.review.layout import AXIS_FLAGS, degree, read_layout
+from configurator.review.layout import degree, read_layout
+from configurator.review.layout_problems import in_flags, layout_problems
 from configurator.review.logged_flags import logged_flags
 from configurator.review.memory_flags import MemoryEffect, memory_effects, unknown_effect
 from configurator.review.model import architecture_of, model_values
@@ -46,24 +44,8 @@ from configurator.shell.launch_line import Launched, Unresolved, text_of
 
 _FAMILIES = {"decoder": "gpt3", "encoder": "bert", "encoder_decoder": "t5"}
 _STOCK_SCRIPTS = (*ENTRY_SCRIPTS.values(), *hybrids.STOCK_SCRIPTS)
-_FLAGS_OF_KEYS = {**AXIS_FLAGS, "gbs": "--global-batch-size", "seq": "--seq-length"}
 MAX_LINES_SHOWN = 30
 _AT_MOST_1 = re.compile(r"1(\.0*)?|0?\.\d+")
-_RESPELLED = {
-    **{f"{key}=": f"{flag} " for key, flag in _FLAGS_OF_KEYS.items()},
-    "sequence_parallel=true": "--sequence-parallel",
-    "ep_overlap=true": features.EP_OVERLAP,
-    "cuda_graphs=true": f"{features.GRAPHS} transformer_engine",
-    "dispatcher=(?=all)": f"{features.DISPATCHER} ",
-    "dispatcher=": f"{features.BACKEND} ",
-    "loss=": f"{features.LOSS} ",
-    "activation_offload=": f"{features.OFFLOADED_LAYERS} ",
-    "activation_offload": features.OFFLOADED_MODULES,
-    "offload=optimizer": features.OPTIMIZER_OFFLOAD,
-    "recompute_modules": features.RECOMPUTED,
-    "recompute=(?=full|selective)": f"{features.GRANULARITY} ",
-    "fp8_recipe=": f"{features.FP8_RECIPE} ",
-}
 
 
 @dataclass(frozen=True)
@@ -187,7 +169,7 @@ def _take_last_batch(flags: Flags) -> None:
     if SCHEDULE not in flags or flags.is_faulty(SCHEDULE):
         return
     gbs, text, batches = (
-        _FLAGS_OF_KEYS["gbs"],
+        "--global-batch-size",
         flags.value(SCHEDULE),
         list(scheduled_batches(flags.given).values()),
     )
@@ -294,46 +276,6 @@ def _typed_features(script: Script) -> Edits:
     return feature_edits(features.with_features(flags, _recipe(flags, script, env)[0]), changes)
 
 
-def _layout_problems(
-    flags: Flags, recipe: Recipe, no_split: str | None, *, is_ours: bool
-) -> list[str]:
-    # Megatron runs any split that `read_layout` has read. A recipe cannot have every one.
-    trusts_split = not is_ours and no_split is None
-    is_scheduled = SCHEDULE in flags and "training.batch_schedule" not in flags.keys
-    is_scheduled = is_scheduled and recipe.training.batch_grows
-    skipped = {
-        "expert_gpus": not recipe.model.experts,  # it would repeat the rule on the GPUs
-        # With the one, a round is not pp micro-batches. The other has rules of its own.
-        "interleaving_batch": GROUP_SIZE in flags or is_scheduled,
-        **dict.fromkeys(("batch", "cuda_graphs_batch"), is_scheduled),
-        "hybrid_even_split": not is_ours,
-        "hybrid_depth": no_split is not None,
-        **dict.fromkeys(("pipeline_depth", "interleaving_depth"), trusts_split),
-        **dict.fromkeys(megatron_bugs.WARNED_RULES, not is_ours),
-        "mxfp8_overlap": "--tp-comm-overlap" not in flags,
-        # `check_start` judges the script's own variables.
-        **dict.fromkeys(("graphs_registration", "offload_version"), True),
-        **dict.fromkeys(features.cautions(flags.release), True),
-    }
-    rules = [rule for rule in rules_for(recipe) if not skipped.get(rule.name)]
-    layouts = Layouts.of([recipe.layout])
-    # Where all rules hold, `broken_rules` goes on to the split, which `no_split` explains better.
-    skips_split = trusts_split or no_split is not None
-    is_legal = skips_split and all(x.check(recipe, layouts)[0] for x in rules)
-    reasons = [] if is_legal else broken_rules(recipe, rules)
-    if no_split:
-        reasons.append(no_split)
-
-    return list(map(_in_flags, reasons))
-
-
-def _in_flags(reason: str) -> str:
-    """Return a rule's reason with Megatron's flags in place of our keys."""
-    for pattern, flag in _RESPELLED.items():
-        reason = re.sub(rf"\b{pattern}", flag, reason)
-    return re.sub(r" x --[a-z-]+-parallel-size 1\b", "", reason)
-
-
 def _loads_dense_mask(flags: Flags, recipe: Recipe) -> bool:
     """Return whether the data loader sends a whole attention mask with each micro-batch."""
     is_decoder = recipe.model.architecture == "decoder"
@@ -371,7 +313,7 @@ def import_job(script: Script, edits: Edits | None = None) -> Imported:
     if not script.passes_features:
         recipe, doubts = features.without_doubtful(flags, recipe)
         if not flags.problems:
-            flags.warnings += [f"Megatron does not check that {_in_flags(x)}." for x in doubts]
+            flags.warnings += [f"Megatron does not check that {in_flags(x)}." for x in doubts]
         recipe = features.without_own_variables(features.with_libraries(recipe))
     if not script.is_ours:
         megatron_bugs.check_t5_recompute(flags, recipe)
@@ -395,7 +337,7 @@ def import_job(script: Script, edits: Edits | None = None) -> Imported:
         flags=flags.given,
         # A log shows that its own release of Megatron started.
         flag_problems=() if script.launched.kind == "log" else tuple(flags.problems),
-        layout_problems=tuple(_layout_problems(flags, recipe, no_split, is_ours=script.is_ours)),
+        layout_problems=tuple(layout_problems(flags, recipe, no_split, is_ours=script.is_ours)),
         held={axis: flag for flag in passed for axis in passthrough.HOLDS.get(flag, ())},
         notes=(*script.launched.notes, *flags.notes, *flags.warnings),
         check_notes=tuple(check_notes),
