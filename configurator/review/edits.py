@@ -106,7 +106,7 @@ def _recompute(mode: str, layers: int | None) -> Edits:
 
 
 def _launched(recipe: Recipe) -> dict[str, Values]:
-    """Return the flags and variables that our launch file has for a recipe without a user's."""
+    """Return the flags and variables of our launch file for a recipe, without `extra_args`."""
     bare = replace(recipe, launch=replace(recipe.launch, extra_args=(), env={}))
     return emitted_flags(bare) | {name: (value,) for name, value in environment(bare).items()}
 
@@ -131,7 +131,7 @@ def feature_edits(recipe: Recipe, changes: Mapping[str, Any]) -> Edits:
 
 
 def layout_edits(given: Mapping[str, Values], changes: Mapping[str, Any]) -> Edits:
-    """`changes` has fields of a `Layout`. Flags that cannot stay beside them go too."""
+    """Return the edits that set these fields of a `Layout`, and remove flags that conflict."""
     of_pattern = pattern_flag(given) or ""
     pattern = next(iter(given.get(of_pattern, ())), None)
     if isinstance(pattern, str):

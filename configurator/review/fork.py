@@ -59,6 +59,11 @@ def _fields(name: object, values: Any) -> dict[str, Any]:
     return values or {}
 
 
+def _vocabulary(tokenizer: object, size: Any) -> int:
+    size = int(size) if re.fullmatch(r"[0-9]{1,9}", str(size)) else size  # it may be in quotes
+    return int(checked_as(f"tokenizers.{tokenizer}", size, Annotated[int, Range(2, 10**8)]))
+
+
 def read_fork(path: Path) -> Fork:
     values = read_yaml(path)
     with named_in(shown(path, 200)):
@@ -67,7 +72,7 @@ def read_fork(path: Path) -> Fork:
         return Fork(
             flags={name: _flag(name, x) for name, x in _section(values, "flags").items()},
             tokenizers={
-                str(name): checked_as(f"tokenizers.{name}", size, Annotated[int, Range(2, 10**8)])
-                for name, size in _section(values, "tokenizers").items()
+                str(name): _vocabulary(name, x)
+                for name, x in _section(values, "tokenizers").items()
             },
         )

@@ -35,7 +35,7 @@ def own_release(path: Path) -> str | None:
 
 
 def without_own_folder(launched: Launched, path: Path) -> Launched:
-    """What lies beside the script stays beside it, wherever the next one is written."""
+    """Make paths in the script's own folder relative, so that they follow the next script."""
     folders = {str(path.parent), str(path.parent.absolute()), str(path.parent.resolve())}
     names = ("checkpoints", "checkpoints-synthetic", "synthetic", "synthetic/corpus")
     beside: dict[Word, Word] = {
@@ -52,7 +52,7 @@ def recipe_beside(path: Path) -> Recipe | None:
 
 
 def is_made_from(path: Path, recipe: Recipe) -> bool:
-    """Whether the recipe leads to this very file, comments and its name aside."""
+    """Return whether the recipe generates this file, apart from its comments and name."""
     if refusals_of(recipe) or support_of(recipe).obstacles:
         return False
     texts = (text for text in launch_files(recipe, ()).values() if isinstance(text, str))
@@ -60,7 +60,7 @@ def is_made_from(path: Path, recipe: Recipe) -> bool:
 
 
 def recipe_behind(path: Path) -> tuple[Recipe, tuple[str, ...]]:
-    """For a launch file of ours that does not spell the job out. Also gives notes."""
+    """Return the recipe that a launch file without Megatron's flags runs, and notes on it."""
     recipe = recipe_beside(path)
     if recipe is None:
         raise InputError(f"{path}: is a launch script that needs its {RECIPE_NAME} beside it.")

@@ -43,7 +43,7 @@ def head_of(path: Path) -> str:
 
 
 def _block_in(path: Path) -> str:
-    """The text around the first block, which is empty if there is none."""
+    """Return the text around the first block of arguments, or nothing if there is none."""
     pieces, before = pieces_of(path), ""
     for text in pieces:
         if "num_layers ..." in before[-100:] + text:
@@ -53,7 +53,7 @@ def _block_in(path: Path) -> str:
 
 
 def _value_of(text: str) -> Any:
-    """Values are printed by str(), so text has no quotes and enums keep their class's name."""
+    """Parse a value as str() printed it: text has no quotes, and enums have their class."""
     if text in ("None", "True", "False"):
         return {"None": None, "True": True, "False": False}[text]
     if number := _NUMBER.fullmatch(text):
@@ -71,7 +71,7 @@ def _value_of(text: str) -> Any:
 
 
 def read_log(path: Path) -> Launched | None:
-    """None for a file without such a block."""
+    """Return the arguments in a log, or None if the file has no block of them."""
     return read_block(_block_in(path))
 
 

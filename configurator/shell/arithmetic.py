@@ -17,7 +17,7 @@ _PRECEDENCE = {sign: level for level, signs in enumerate(_LEVELS) for sign in si
 
 
 def quotient(left: int, right: int) -> int:
-    """Rounded towards zero, as in C."""
+    """Divide and round towards zero, as C does."""
     return abs(left) // abs(right) * (1 if (left < 0) == (right < 0) else -1)
 
 
@@ -72,7 +72,7 @@ def _literal(token: str) -> Number:
 
 
 class Arithmetic:
-    """Reads and writes variables through the two functions, by name or as `name[subscript]`."""
+    """Evaluates an expression. Two callbacks read and write `name` or `name[subscript]`."""
 
     def __init__(
         self, read: Callable[[str], str], write: Callable[[str, Number], None], budget: Budget

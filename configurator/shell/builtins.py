@@ -37,7 +37,7 @@ class Builtins:
         }
 
     def assign(self, written: str, elements: Sequence[str] | None, local: bool = False) -> str:
-        """`elements` are the words of `name=(...)`, as written. Returns the name."""
+        """Assign a variable and return its name. `elements` are the words of `name=(...)`."""
         variables, found = self._variables, ASSIGNMENT.match(written)
         if not found:
             return ""
@@ -91,7 +91,7 @@ class Builtins:
                 state.exported.pop(name, None)
 
     def declare(self, command: str, operands: Sequence[tuple[str, Sequence[str] | None]]) -> Status:
-        """Each operand as written, with the elements of its array if it has one."""
+        """Run `declare` or `export` on operands as written, each with its array's elements."""
         variables = self._variables
         options = "".join(written for written, _ in operands if written.startswith("-"))
         local = command not in ("export", "readonly") and "g" not in options
@@ -121,7 +121,7 @@ class Builtins:
         return True
 
     def read(self, words: list[str], stdin: str | None) -> Status:
-        """Only the first line, or with -d '' all of them."""
+        """Run `read`, which takes the first line of its input, or with -d '' all of it."""
         names, options, rest = [], {}, iter(words)
         for word in rest:
             if not word.startswith("-"):

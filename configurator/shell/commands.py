@@ -132,7 +132,7 @@ class Shell(Flow):
         return status
 
     def _redirected(self, redirects: Sequence[Node]) -> tuple[str | None, tuple[str, str] | None]:
-        """The command's input where that is known, and how and where its output is written."""
+        """Return a command's input if that is known, and how and where it writes its output."""
         stdin, target = self.stdin, None
         for redirect in redirects:
             destination = redirect.child_by_field_name("destination")
@@ -250,7 +250,7 @@ class Shell(Flow):
         return True
 
     def _program(self, words: list[str]) -> Status:
-        """A command that is not bash's own: the job, something around it, or of no interest."""
+        """Follow an external command: record it if it is the job, or look inside a wrapper."""
         if words[0].startswith("--"):
             lost = f"{shown(self.gaps.written(words[0]))} at {self.place} starts a new command"
             self.notes[f"{lost}, so the one before does not get it. Is a \\ missing?"] = None
@@ -284,7 +284,7 @@ class Shell(Flow):
         return ""
 
     def _child(self, before: list[str], code: str, arguments: list[str], path: str = "") -> Status:
-        """Another bash, which sees only what is exported."""
+        """Read a script as a new bash would, which sees only exported variables."""
         if path == self.variables.script_path:  # it submits itself, and we are reading it already
             return True
 

@@ -40,7 +40,7 @@ def pattern_status(pattern: str, text: str, variables: Variables) -> Status:
 
 
 class Condition:
-    """The words of `[`, already expanded, or with `words` those of `[[`, as written."""
+    """Evaluates the expanded words of `[`, or, given `words`, the unexpanded ones of `[[`."""
 
     def __init__(self, tokens: list[str], variables: Variables, words: Words | None = None) -> None:
         self._tokens, self._variables, self._words = tokens[::-1], variables, words
@@ -123,7 +123,7 @@ class Condition:
         return result if isinstance(result, str) else bool(result)
 
     def _searched(self, text: str, regex: str) -> Status:
-        """Only expressions on which `re` cannot backtrack for long."""
+        """Match `=~`, but only for expressions on which `re` cannot backtrack for long."""
         for name, members in _POSIX_CLASSES.items():
             regex = regex.replace(name, members)
         repeats = len(re.findall(r"[*+{]", regex))

@@ -105,7 +105,7 @@ class Flow(abc.ABC):
         return self.simple(node, redirects)
 
     def in_subshell(self, body: Branch, prints: bool = False) -> tuple[Status, str]:
-        """Its status and its output."""
+        """Run in a subshell, and return the status and the output."""
         outer, functions, stdin = self.variables.snapshot(), dict(self.functions), self.stdin
         self.budget.spend(len(functions) / 50)
         self.variables.state.output, waiting = "", len(self._left_early)
@@ -236,7 +236,7 @@ class Flow(abc.ABC):
 
     @contextmanager
     def catching(self, kind: str) -> Iterator[list[Status]]:
-        """Where jumps of this kind land. Yields the statuses of those that did or may have."""
+        """Catch jumps of this kind, and yield the statuses of those that may have happened."""
         waiting, landed = len(self._left_early), list[Status]()
         try:
             yield landed

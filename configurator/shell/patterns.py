@@ -38,7 +38,7 @@ def _accepts(element: str, letter: str) -> bool:
 
 
 def _ends(elements: list[str], text: str, start: int, budget: Budget) -> list[int]:
-    """Every position at which a match from `start` can end, in rising order."""
+    """Return every position at which a match from `start` can end, in rising order."""
     ends = [start]
     for element in elements:
         if element == "*":
@@ -61,14 +61,14 @@ def matches(pattern: str, text: str, budget: Budget) -> bool:
 
 
 def trimmed(text: str, operator: str, pattern: str, budget: Budget) -> str:
-    """As `${text#pattern}`, and likewise with `##`, `%` and `%%`."""
+    """Expand `${text#pattern}`, or its forms with `##`, `%` and `%%`."""
     way = 1 if operator[0] == "#" else -1
     ends = _ends(_elements(pattern, budget)[::way], text[::way], 0, budget) or [0]
     return text[::way][ends[-1 if len(operator) == 2 else 0] :][::way]
 
 
 def replaced(text: str, operator: str, pattern: str, new: str, budget: Budget) -> str:
-    """As `${text/pattern/new}`, and likewise with `//`, `/#` and `/%`."""
+    """Expand `${text/pattern/new}`, or its forms with `//`, `/#` and `/%`."""
     elements = _elements(pattern, budget)
     if operator in ("/#", "/%") or (pattern and not text):
         way = 1 if operator == "/#" else -1
@@ -86,7 +86,7 @@ def replaced(text: str, operator: str, pattern: str, new: str, budget: Budget) -
 
 
 def brace_expansions(word: str, budget: Budget) -> Iterator[str]:
-    """`{1..4}` and `{a,b}`, where they hold plain text."""
+    """Expand `{1..4}` and `{a,b}`, where they hold plain text."""
     budget.spend(len(word) * word.count("$") / 50_000)  # an open ${ is scanned to the end
     for found in _BRACES.finditer(word) if "{" in word else ():
         first, last, step, listed = found.groups()

@@ -24,7 +24,7 @@ _FIRST_GAP, _MAX_GAPS = 0xF0000, 0x20000
 
 
 class LimitError(InputError):
-    """The script asks for more than we are willing to do."""
+    """Reading the script would exceed a limit on work, size or nesting."""
 
 
 class Budget:
@@ -100,7 +100,7 @@ class Gaps:
         return tuple(dict.fromkeys(name for gap in self.within(text) for name in gap.names))
 
     def unknown(self, written: str, causes: str = "", note: str = "") -> str:
-        """A gap for `written`, which needs whatever the gaps in `causes` need."""
+        """Return a placeholder for `written`, which needs the same variables as `causes`."""
         notes = [*(told for gap in self.within(causes) for told in gap.notes), note]
         kept_notes = tuple(filter(None, dict.fromkeys(notes)))[:5]
         text = self.written(" ".join(written[:200].split()))[:200]
@@ -110,7 +110,7 @@ class Gaps:
         return self.letter(Gap(f"${name}" if len(name) < 2 else f"${{{name}}}", (name,), (), True))
 
     def named(self, text: str, name: str) -> str:
-        """`text` as the value of `name`, which is then the way to settle its nameless gaps."""
+        """Return `text` as the value of `name`, by which its unknown parts are asked for."""
 
         def rename(letter: re.Match[str]) -> str:
             gap = self.within(letter[0])[0]
@@ -132,7 +132,7 @@ class Gaps:
 
 @dataclass
 class State:
-    """What a subshell copies. Values are never changed in place."""
+    """The shell's state, which a subshell copies. Values are never changed in place."""
 
     variables: dict[str, Value] = field(default_factory=dict)
     exported: dict[str, None] = field(default_factory=dict)  # a set that keeps its order
@@ -146,7 +146,7 @@ class State:
 
 
 def _shared_ends(one: list[str], other: list[str], between: str) -> list[str]:
-    """What both lists start and end with, around `between`."""
+    """Return the items that both lists start and end with, around `between`."""
     most = min(len(one), len(other))
     head = next((n for n in range(most) if one[n] != other[n]), most)
     tail = next((n for n in range(most - head) if one[-1 - n] != other[-1 - n]), most - head)
@@ -154,7 +154,7 @@ def _shared_ends(one: list[str], other: list[str], between: str) -> list[str]:
 
 
 def merged(one: State, other: State, doubt: str, gaps: Gaps, budget: Budget) -> State:
-    """The state after either of two branches. Flags that both have in common stay known."""
+    """Return the state after either of two branches. Flags that both set stay known."""
 
     def either(name: str, first: Value | None, second: Value | None) -> Value:
         texts = " ".join(values_of(first)), " ".join(values_of(second))

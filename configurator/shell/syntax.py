@@ -47,7 +47,7 @@ class HereDocument(NamedTuple):
 
 
 def quoting_end(text: str, at: int, budget: Budget) -> int:
-    """The end of the escape, quotation or bracketed expansion that starts at `at`."""
+    """Return the end of the escape, quotation or bracketed expansion that starts at `at`."""
     budget.spend(0.2)
     if simple := _SIMPLE_QUOTES.match(text, at):
         return simple.end()
@@ -205,7 +205,7 @@ def _parser() -> tree_sitter.Parser:
 
 
 def _tree(blanked: bytes, budget: Budget) -> Node:
-    """Recovering from errors can take the parser minutes, so its input ends when time is up."""
+    """Parse within a time limit, since recovering from errors can take the parser minutes."""
     deadline = time.thread_time() + budget.parser_seconds
 
     def piece(at: int, _: object) -> bytes:

@@ -163,7 +163,7 @@ def is_tool(name: str) -> bool:
 
 
 def printed_by(name: str, words: list[str], stdin: str | None, budget: Budget) -> str | None:
-    """None where that is not known."""
+    """Return what a command prints, or None where that is not known."""
     if name not in ("echo", "printf", "tee") and GAP.search("".join(words) + (stdin or "")):
         return None
     try:

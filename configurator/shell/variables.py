@@ -1,4 +1,4 @@
-"""Reading and setting a script's variables, with the user's values in the last word."""
+"""Reading and setting a script's variables. The user's values win over its own."""
 
 import re
 from collections.abc import Mapping
@@ -47,14 +47,14 @@ class Variables:
         return state.variables.get(name)
 
     def missing(self, name: str) -> str:
-        """What stands for a variable that is not set: the user's environment may have it."""
+        """Return the placeholder for an unset variable, which the environment may define."""
         if name.isdigit():
             shifted = self.state.shifted
             return "" if shifted is None else self.gaps.unset(str(int(name) + shifted))
         return "" if name in self._empty_unless_set else self.gaps.unset(name)
 
     def key(self, value: Value | None, subscript: str) -> str:
-        """It holds a gap if the subscript is unknown."""
+        """Return an array's key for a subscript, with a placeholder if that is unknown."""
         if isinstance(value, Array) and value.associative:
             return subscript
         index = self.number(subscript)
@@ -119,7 +119,7 @@ class Variables:
         return self.set(name, array._replace(items=items), builds_on_itself)
 
     def referred(self, reference: str) -> tuple[str, str | None]:
-        """The name and subscript in `name[subscript]`."""
+        """Split `name[subscript]` into its name and its subscript."""
         found = _REFERENCE.fullmatch(reference)
         return (found[1], found[2]) if found else (reference, None)
 

@@ -35,7 +35,7 @@ class Piece(NamedTuple):
 
 
 def unescaped(text: str) -> str:
-    """The inside of `$'...'`."""
+    """Return the inside of `$'...'` with its escapes resolved."""
 
     def letters(escape: re.Match[str]) -> str:
         code = escape[1]
@@ -64,7 +64,7 @@ class Words:
         return [field for one in variants for field in self._split(self._all_pieces(one))]
 
     def text(self, word: str) -> str:
-        """Without splitting, as on the right of an assignment."""
+        """Expand a word without splitting it, as on the right of an assignment."""
         return "".join(piece.text for piece in self._all_pieces(word))
 
     def document(self, body: str) -> str:
@@ -113,7 +113,7 @@ class Words:
         return pieces
 
     def _pieces(self, text: str, within: str) -> Iterator[Piece]:
-        """`within` is a double quote, `<<` for a here-document, or empty."""
+        """Expand a word's parts. `within` is a double quote, `<<` for a here-document, or empty."""
         literal, at = Kind.QUOTED if within else Kind.PLAIN, 0
         while found := _SPECIAL.search(text, at):
             if found.start() > at:
@@ -219,7 +219,7 @@ class Words:
         operand: str,
         within: str,
     ) -> list[Piece] | None:
-        """For `:-`, `:=` and `:+`. None means the variable's own value."""
+        """Expand `:-`, `:=` or `:+`. None stands for the variable's own value."""
         kind = Kind.QUOTED if within else Kind.EXPANDED
         absent = self._gaps.is_empty("".join(values)) if operator[0] == ":" else not values
         if operator[-1] != "+" and absent is not True:
