@@ -245,5 +245,5 @@ class Model(Checked):
         return self.attention_scale or float(self.head_dim**-0.5)
 
     def window_at(self, seq: int) -> int | None:
-        """The sliding window, unless sequences of this length fit inside it."""
+        """Return the sliding window, or None if sequences of length `seq` fit inside it."""
         return self.sliding_window if self.sliding_window and self.sliding_window < seq else None

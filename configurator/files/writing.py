@@ -140,7 +140,7 @@ def write_folder(
 
 
 def is_launch_file(name: str) -> bool:
-    """Whether it helps to start the job, unlike the recipe, candidates, tables and reports."""
+    """Return whether a file helps to start the job, unlike the recipe, tables and reports."""
     return name not in (RECIPE_NAME, REQUEST_NAME, GITIGNORE_NAME) and not (
         name.startswith("candidates/") or name.endswith((".csv", ".html"))
     )

@@ -93,7 +93,7 @@ def _checked_against_job(recipe: Recipe, job: Path, *, has_run: bool) -> list[st
 
 
 def _is_planned_run(folder: Path) -> bool:
-    """Whether it is a job that has saved nothing yet, as when two stages are planned together."""
+    """Return whether the folder is a job that has not saved a checkpoint yet."""
     is_job = (folder / RECIPE_NAME).is_file() and not (folder / "config.json").exists()
     return is_job and find_weights(folder) is None
 

@@ -129,7 +129,8 @@ def _under_megatron(saved: Recipe, resumed: Recipe, changed: Differences) -> Res
     arguments = {
         tuple(x for x in job.launch.extra_args if x != override) for job in (saved, resumed)
     }
-    untested = _among(changed, [*_STORED_FORMATS, *["launch.extra_args"] * (len(arguments) > 1)])
+    other_args = ["launch.extra_args"] if len(arguments) > 1 else []
+    untested = _among(changed, [*_STORED_FORMATS, *other_args])
     if saved.training.optimizer.name == "muon":  # whose state is dealt out by whole matrices
         untested = untested or tied or _among(changed, ["layout.dp", "layout.cp"])
     if tied and zeros != (1, 1):

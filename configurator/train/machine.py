@@ -75,7 +75,10 @@ def installed_release() -> str | None:
 
 
 def started_as_rank(gpus: int) -> bool:
-    """Whether torchrun or srun started this process; Slurm's variables become torchrun's."""
+    """Return whether torchrun or srun started this process as a rank.
+
+    Under srun, it also sets torchrun's variables from Slurm's.
+    """
     env = os.environ
     # In an image with PyTorch, Pyxis gives every task of Slurm a RANK, and enroot's hook, where a
     # site has it, a WORLD_SIZE. So a task that is alone may have both, and is to start the ranks.

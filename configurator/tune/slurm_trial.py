@@ -37,7 +37,7 @@ _NO_ANSWER = ("Unable to contact slurm controller", "Socket timed out")
 
 
 def is_submitted(folder: Path) -> bool:
-    """Whether a job was submitted for this folder, and its ending is still to be learned."""
+    """Return whether this trial has a Slurm job whose ending is not yet recorded."""
     if not folder.is_dir():
         return False
     with naming_file_errors(folder), run_lock(folder):

@@ -85,7 +85,7 @@ class Trials:
         return self.out / "trials" / option.name
 
     def is_unrecorded(self, option: Option) -> bool:
-        """Whether a tuner that was killed left this trial finished, or with Slurm."""
+        """Return whether a killed tuner left this trial finished, or still with Slurm."""
         folder = self.folder(option)
         mark = folder / _UNRECORDED
         is_ours = mark.is_file() and mark.read_text(errors="replace") == self.digest

@@ -164,7 +164,7 @@ def test_missing_settings_are_asked_for_together(configure):
         (CPU, {"engine": "deepspeed", "entrypoint": "mine.py"}, "mine.py: there is no such file"),
         ("model=llama_tiny cluster=p4d gpu=h100", {}, "has gpu=a100-40gb"),
         ("model=llama_tiny cluster=ml.g5.12xlarge gpus_per_node=8", {}, "12xlarge has 4"),
-        ("model=llama_tiny cluster=p4d gpu.memory_gib=80", {}, "has 39.38 a card"),
+        ("model=llama_tiny cluster=p4d gpu.memory_gib=80", {}, "has 39.38 GiB a GPU"),
         ("model=llama_tiny cluster.instance_type=ml.c5.xlarge", {}, "has no GPU"),
         ("model=llama_tiny cluster.instance_type=p5", {}, "not the name of a SageMaker instance"),
     ],

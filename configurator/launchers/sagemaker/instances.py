@@ -72,7 +72,7 @@ def instance_refusals(cluster: Cluster) -> list[str]:
         return [f"gpus_per_node={cluster.gpus_per_node}: {name} has {preset.gpus}. {way_out}"]
     real_gib = shipped_gpu(preset.gpu_name)["gpu"]["memory_gib"]
     if gpu.memory_gib > real_gib * (1 + _DRIVER_SHARE):
-        return [f"gpu.memory_gib={gpu.memory_gib:g}: {name} has {real_gib:g} a GPU. {way_out}"]
+        return [f"gpu.memory_gib={gpu.memory_gib:g}: {name} has {real_gib:g} GiB a GPU. {way_out}"]
     return []
 
 

@@ -21,7 +21,7 @@ _BUILDER = "megatron.core.datasets.blended_megatron_dataset_builder"
 
 @contextlib.contextmanager
 def as_rank_zero(distributed: Any) -> Iterator[None]:
-    """Megatron's datasets write an index that is missing only if this is what they are told."""
+    """Pretend to be rank 0, the only rank on which Megatron's datasets write an index."""
     get_rank, distributed.get_rank = distributed.get_rank, lambda *_, **__: 0
     try:
         yield
@@ -30,7 +30,7 @@ def as_rank_zero(distributed: Any) -> Iterator[None]:
 
 
 def _compile_helpers(package: str) -> None:
-    """A fresh checkout has its C++ helpers built by rank 0 alone."""
+    """Build Megatron's C++ helpers on this host, since Megatron does so only on rank 0."""
     importlib.invalidate_caches()
     if importlib.util.find_spec(f"{package}.helpers_cpp") is None:
         importlib.import_module(f"{package}.utils").compile_helpers()
@@ -38,7 +38,7 @@ def _compile_helpers(package: str) -> None:
 
 
 def _index_on_each_host(module: Any) -> None:
-    """The first rank of a host to want a dataset indexes it; not every pipeline stage does."""
+    """Patch the builder so that on each host, the first rank to need a dataset indexes it."""
     builder = module.BlendedMegatronDatasetBuilder
     build = builder.build_generic_dataset
     distributed, among_threads = module.torch.distributed, threading.Lock()

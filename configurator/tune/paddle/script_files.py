@@ -89,7 +89,7 @@ def _spliced(text: str, keys: Sequence[str], value: Any) -> str:
         section = children(section)[key]
     if old := children(section).get(keys[-1]):
         start, end = old.start_mark.index, old.end_mark.index
-        return text[:start] + " " * (start == end) + _on_one_line(value) + text[end:]
+        return text[:start] + (" " if start == end else "") + _on_one_line(value) + text[end:]
     first = section.value[0][0].start_mark
     separator = ", " if section.flow_style else "\n" + " " * first.column
     added = f"{_on_one_line(keys[-1])}: {_on_one_line(value)}{separator}"
