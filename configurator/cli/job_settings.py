@@ -81,7 +81,7 @@ def is_script(path: Path) -> bool:
     """Return whether a file is a launch script, a log or another framework's job, and no recipe."""
     if not path_exists(str(path)):
         return False
-    if (path := saved_config_in(path)).suffix in YAML_SUFFIXES:
+    if (path := saved_config_in(path)).suffix.lower() in YAML_SUFFIXES:
         return form_of(path) is not None
     from configurator.review.source import looks_like_launched  # slow to import
 

@@ -152,8 +152,8 @@ def read_script(
     launched = generated_scripts.without_own_folder(launched, path) if is_ours else launched
     cluster, unknown, count_is_assumed = _cluster(launched, stored, sections["cluster"], paths)
     notes = [_NO_COUNT] if count_is_assumed else []
+    launched = replace(launched, gpus_are_assumed=count_is_assumed)
     if isinstance(launched, Form):
-        launched = replace(launched, gpus_are_assumed=count_is_assumed)
         release = release or launched.release
     if not (stored or paths & {"gpu", "cluster"}):
         notes.append(f"The GPU is taken to be {DEFAULT_GPU}; gpu= or cluster= sets it.")

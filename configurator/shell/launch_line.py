@@ -49,6 +49,7 @@ class Launched:
     nodes: int | Unresolved | None = None
     gpus_per_node: int | Unresolved | None = None
     gpus: int | None = None  # the total, where it is not known as nodes times gpus_per_node
+    gpus_are_assumed: bool = False  # neither the file nor a key gives their number
     env: Mapping[str, str] = field(default_factory=dict)  # what the script passes to the job
     notes: tuple[str, ...] = ()  # what was assumed, in whole sentences
     unread: tuple[str, ...] = ()  # settings that have no flag, and may change memory or legality

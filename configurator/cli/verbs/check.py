@@ -162,7 +162,7 @@ def _check(
         recipe = standing_recipe("check", job, _RECIPE_KEYS)
         if job.script is None:
             return _check_recipe(file, recipe, calibration, job.request.notes)
-        from configurator.cli.form_verdicts import with_doubts  # slow to import
+        from configurator.cli.doubts import with_doubts  # slow to import
         from configurator.cli.verbs.check_script import check_script
 
         with named_in(shown(file, 200)):

@@ -144,7 +144,7 @@ def _model(fields: Fields) -> None:
 
 def _key_of(name: str) -> str:
     sections = SETTINGS[name].sections.split() if name in SETTINGS else ()
-    own = next((x for x in sections if x in ("optimizer", "ddp", "train")), "model")
+    own = next((x for x in sections if x in ("optimizer", "ddp", "train", "checkpoint")), "model")
     own = "model" if "transformer" in sections else own
     return f"{own}.{next((old for old, new in CORE_NAMES.items() if new == name), name)}"
 
@@ -152,8 +152,11 @@ def _key_of(name: str) -> str:
 def read_bridge_config(document: Mapping[str, Any], release: str | None) -> Form:
     model, data = _section(document, "model"), _section(document, "dataset")
     _refuse_other_jobs(document, model)
-    if not model:
-        raise InputError("has no section model:.")
+    if not model or "_target_" not in {*document, *model}:
+        raise InputError(
+            "has only some of a Megatron-Bridge job's settings. Give the run_config.yaml of a "
+            "checkpoint, or the file that logger.save_config_filepath writes."
+        )
     fields = Fields()
     for name, value in _DEFAULTS.items():
         fields.set(name, value, _key_of(name))

@@ -45,7 +45,7 @@ def saved_config_in(path: Path) -> Path:
 def form_of(path: Path) -> str | None:
     """Return the form of a YAML file, or None if it has none of them."""
     try:
-        text = read_text(path) if path.suffix in (".yaml", ".yml") else ""
+        text = read_text(path) if path.suffix.lower() in (".yaml", ".yml") else ""
     except InputError:
         return None
     if re.search(r"^format *:", text, re.MULTILINE):  # a file of ours

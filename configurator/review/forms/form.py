@@ -21,7 +21,7 @@ class Form(Launched):
     release: str | None = None  # of Megatron, where the translation depends on it
     spelling: Spelling | None = None  # None: the file has Megatron-LM's own flags
     length_limit: str = ""  # the key of the sequence length, if samples may be shorter
-    gpus_are_assumed: bool = False
+    lacking_axes: tuple[str, ...] = ()  # the features of a layout that the framework cannot set
     has_started: bool = False  # the framework wrote the file after its own checks
 
 

@@ -211,7 +211,12 @@ def _count(trainer: Mapping[str, Any], name: str) -> int | Unresolved | None:
 
 
 def _key_of(name: str) -> str | None:
-    if name in (LAYOUT, "optimizer_cpu_offload", "use_precision_aware_optimizer"):
+    if name in (
+        LAYOUT,
+        "optimizer_cpu_offload",
+        "use_precision_aware_optimizer",
+        "use_megatron_fsdp",
+    ):
         return None
     for prefix, names in (("model.optim.", _OPTIMIZER_NAMES), ("model.", _NAMES | CORE_NAMES)):
         if own := next((old for old, new in names.items() if new == name), None):
@@ -255,6 +260,9 @@ def read_nemo_config(
     fields.drop(custom)
     fields.add(f"model.{custom}.", section(model, custom))
     fields.rename(_NAMES)
+    fields.add("model.data.", section(model, "data"), ["seq_length"])  # what is trained on
+    if model.get("get_attention_mask_from_fusion") is False:
+        fields.set("create_attention_mask", True, "model.get_attention_mask_from_fusion")
     _layers(fields)
     _recomputation(fields)
     _precision(fields, trainer, model)
@@ -267,6 +275,9 @@ def read_nemo_config(
     if trainer.get("accumulate_grad_batches", 1) != 1:
         fields.unread.append("trainer.accumulate_grad_batches")
     form = Form(
-        FRAMEWORK, nodes=_count(trainer, "num_nodes"), gpus_per_node=_count(trainer, "devices")
+        FRAMEWORK,
+        nodes=_count(trainer, "num_nodes"),
+        gpus_per_node=_count(trainer, "devices"),
+        lacking_axes=("ep_overlap", "cuda_graphs", "activation_offload", "offload"),
     )
     return translated(fields, _SPELLING, form, release)

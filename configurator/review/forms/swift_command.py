@@ -36,7 +36,6 @@ _DEFAULTS = {
     "moe_grouped_gemm": True,
     "moe_router_dtype": "fp32",
     "data_parallel_sharding_strategy": "optim_grads_params",
-    "cross_entropy_loss_fusion": True,
     "apply_rope_fusion": False,
     "calculate_per_token_loss": True,
     "hidden_dropout": 0.0,
@@ -64,7 +63,10 @@ _WITHOUT_EFFECT = re.compile(
     r"|exit_on_missing_checkpoint|ignore_args_error|use_flash_attn|max_pixels|attn_impl"
 )
 # The settings that a proposed change may need, and that ms-swift has no flag for.
-_LACKING = re.compile(r"cuda_graph.*|.*offload_modules|fine_grained.*|cpu_offloading.*|.*_comm_.*")
+_LACKING = re.compile(
+    r"cuda_graph.*|offload_modules|fine_grained.*|cpu_offloading.*|overlap_(moe|cpu).*|moe_flex.*"
+    r"|delay_wgrad_compute|ckpt_format|transformer_impl"
+)
 
 
 def _value(words: Sequence[Word]) -> Any:
@@ -164,7 +166,7 @@ def _size(launched: Launched, variables: Mapping[str, str]) -> tuple[Count, Coun
 
 
 def _key_of(name: str) -> str | None:
-    return None if _LACKING.fullmatch(name) and name != "tp_comm_overlap" else f"--{name}"
+    return None if _LACKING.fullmatch(name) else f"--{name}"
 
 
 def _source(given: Mapping[str, Any]) -> Entry | None:
@@ -208,6 +210,8 @@ def _add_shape(fields: Fields, shape: Shape) -> dict[str, str]:
     for name, value in of_model.items():
         if value and name not in fields.entries:
             fields.set(name, value, name)
+    if model.experts and model.ffn_bias and "bias_dropout_fusion" not in fields.entries:
+        fields.set("bias_dropout_fusion", False)  # ms-swift turns it off for such models
     return {name: name for name in names}
 
 
@@ -223,7 +227,8 @@ def read_swift_command(
     if command not in ("sft", "pt"):
         raise Unmodelled.of({"reinforcement learning": f"megatron {text_of(command)}"})
     given, fields = _given(words), Fields()
-    fields.add("--", _DEFAULTS | given)
+    is_of_release_3 = bool(given.keys() & _OF_RELEASE_3)
+    fields.add("--", {**_DEFAULTS, "cross_entropy_loss_fusion": not is_of_release_3, **given})
     if not fields.take("language_model_only"):
         refuse_multimodal(_source(given), folder)
     _refuse_other_jobs(fields)
@@ -236,7 +241,7 @@ def read_swift_command(
     _precision(fields)
     _choices(fields, given)
     keys = _add_shape(fields, shape)
-    if given.keys() & _OF_RELEASE_3:
+    if is_of_release_3:
         keys[VPP] = "--num_virtual_stages_per_pipeline_rank"
     nodes, gpus_per_node = _size(launched, variables)
     form = Form(
@@ -246,6 +251,7 @@ def read_swift_command(
         env=launched.env,
         notes=(*launched.notes, *shape.notes),
         length_limit=_length(fields),
+        lacking_axes=("ep_overlap", "cuda_graphs", "activation_offload"),
     )
     spelling = Spelling("ms-swift", _key_of, is_yaml=False, keys=keys)
     return translated(fields, spelling, form, release, shape.words)

@@ -107,4 +107,6 @@ def _words(preset: Preset, release: str) -> tuple[Word, ...]:
 def shape_of(source: Entry | None, folder: Path, chosen: Preset | None) -> Shape:
     """Return the flags of the model that model= chose, or else of the one that `source` names."""
     preset, notes = (chosen, ()) if chosen else _found(source, folder)
+    if preset.model.architecture != "decoder":
+        raise InputError(f"ms-swift trains decoders, and {shown(preset.model.name)} is none.")
     return Shape({x: _words(preset, x) for x in reversed(MEGATRON_RELEASES)}, preset, notes)

@@ -128,6 +128,8 @@ def _drop_unused(fields: Fields) -> None:
         "apply_rope_fusion": fields.peek("position_embedding_type")
         in (None, "learned_absolute", "none")
         and not fields.peek("multi_latent_attention"),
+        "embedding_init_method_std": fields.peek("embedding_init_method_std")
+        == fields.peek("init_method_std"),
         "yarn_.*": fields.peek("position_embedding_type") != "yarn",
         "moe_flex.*|moe_hybridep.*": fields.peek("moe_token_dispatcher_type") != "flex",
         "recompute_modules": fields.peek("recompute_granularity") == "full",

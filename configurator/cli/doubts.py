@@ -1,4 +1,4 @@
-"""What a verdict may say of a job in a YAML file, or in another framework's terms."""
+"""What a job's file leaves open, such as its GPUs or the lengths of its samples."""
 
 from dataclasses import replace
 
@@ -29,7 +29,8 @@ def _other_counts(job: Imported) -> list[int]:
 
 def _fails_by_its_gpus(job: Imported, calibration: Calibration) -> bool:
     """Return whether another number of GPUs would make the layout legal, or leave no problem."""
-    if not judge_script(job, calibration).problems:
+    fails_anyway = any(not problem.is_of_layout for problem in job.flag_problems)
+    if fails_anyway or not judge_script(job, calibration).problems:
         return False
     for gpus in _other_counts(job):
         cluster = cluster_with({"gpus": gpus}, job.recipe.cluster)
@@ -60,13 +61,14 @@ def _with_shorter_samples(job: Imported, key: str, calibration: Calibration) -> 
 def with_doubts(job: Imported, calibration: Calibration) -> Imported:
     """Return the job with what its file leaves open. Ask for GPUs that a failure rests on."""
     form = job.script.launched
-    if not isinstance(form, Form):
-        return job
     if form.gpus_are_assumed and _fails_by_its_gpus(job, calibration):
         raise InputError(
             "names no number of GPUs, and the verdict depends on it: "
             f"{job.recipe.cluster.gpus} would not do. Give gpus=."
         )
+    if not isinstance(form, Form):
+        return job
+    job = replace(job, held={**dict.fromkeys(form.lacking_axes, form.kind), **job.held})
     if form.length_limit and "seq" not in job.script.keys.get("training", {}):
         job = _with_shorter_samples(job, form.length_limit, calibration)
     if form.has_started:  # it may be of a release, or on a path, that lacks Megatron-LM's rule
