@@ -1,4 +1,4 @@
-"""Make the README's picture, docs/report.png, again. It needs the dev extra and Chromium.
+"""Make docs/report.png again. It needs the dev extra and Chromium.
 
 python scripts/picture.py [FILE]
 """
@@ -35,7 +35,7 @@ def chromium() -> Iterator[Browser]:
 
 
 def save_top(browser: Browser, report: Path, picture: Path) -> None:
-    """Down to the end of the charts."""
+    """Save a screenshot of the page, down to the end of its charts."""
     page = browser.new_page(viewport={"width": WIDTH, "height": 900})
     page.goto(report.resolve().as_uri())
     height = page.evaluate("document.querySelector('section').offsetTop - 1")

@@ -64,7 +64,7 @@ class Setting(NamedTuple):
 
     @property
     def is_for_sweeps(self) -> bool:
-        """Whether it tells Hydra how to run jobs, and so is no part of any one."""
+        """Whether it configures Hydra's sweep, and so belongs to no single job."""
         return self.bare_key.startswith(("hydra.", "hydra/")) and self.key != "hydra.searchpath"
 
     @property
@@ -95,7 +95,7 @@ class Setting(NamedTuple):
 
     @property
     def words(self) -> list[str] | None:
-        """The items of a list of text, as typed. Hydra refuses ~/a and turns 007 into 7."""
+        """The items of a list of text, split by us: Hydra refuses ~/a and turns 007 into 7."""
         if self.is_text or not self._holds_text_list or self.value.startswith("[{"):
             return None
         inner = self.value[1:-1].strip()
@@ -115,7 +115,7 @@ def text_setting(key: str, text: str) -> Setting:
 
 
 class ConfigPlaces(NamedTuple):
-    """Where a team's files are, by Hydra's flags."""
+    """Where a team's config files are, as --config-dir, --config-path and --config-name say."""
 
     config_dirs: tuple[Path, ...] = ()
     config_path: Path | None = None

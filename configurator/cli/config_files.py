@@ -125,7 +125,7 @@ def _by_short_key(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _with_choices(defaults: list[Any], choices: Mapping[str, str]) -> list[Any]:
-    """Add an entry for each choice where the file's own values stand in Hydra's order."""
+    """Add a defaults entry for each plain `model: name`, at the place of the file's `_self_`."""
     overrides = [n for n, x in enumerate(defaults) if str(x).startswith("{'override ")]
     place = min([defaults.index("_self_"), *overrides])
     entries = [f"/{CHOICES}/{group}/{quote(name, safe='')}" for group, name in choices.items()]
@@ -133,13 +133,16 @@ def _with_choices(defaults: list[Any], choices: Mapping[str, str]) -> list[Any]:
 
 
 def choice_values(config_path: str) -> dict[str, Any]:
-    """Return the config for such an entry. An override in the file itself would ignore order."""
+    """Return the config behind an entry that `_with_choices` added.
+
+    It is a config of its own, since an override in the file itself would ignore Hydra's order.
+    """
     _, group, name = config_path.split("/")
     return {"defaults": [{f"override /{group}": unquote(name)}]}
 
 
 def _with_self(defaults: Any) -> Any:
-    """Put `_self_` where Hydra takes it to be, which spares its warning."""
+    """Add a missing `_self_` at Hydra's default place, which avoids Hydra's warning."""
     return (
         [*defaults, "_self_"]
         if isinstance(defaults, list) and "_self_" not in defaults

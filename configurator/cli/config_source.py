@@ -49,7 +49,7 @@ def source_path(places: ConfigPlaces, own_groups: list[str]) -> str:
 
 
 class TeamSource(ConfigSource):
-    """Reads only what Hydra asks for, within our limits and with errors that name the file."""
+    """Hydra's source for a team's files, with our size limits and errors that name the file."""
 
     def __init__(self, provider: str, path: str) -> None:
         super().__init__(provider, path)
@@ -148,7 +148,7 @@ def _as_config(values: Any, file: Path | None) -> DictConfig:
 
 
 def _after_our_defaults(defaults: list[Any]) -> list[Any]:
-    """Start a team's primary config from our keys and groups, but for those that it lists."""
+    """Put our defaults before those of a team's primary config, except for groups that it sets."""
     listed = {key.split()[-1].strip("/"): key for x in defaults if isinstance(x, dict) for key in x}
     ours = read_unresolved_yaml(CONF_FOLDER / f"{BASE_CONFIG}.yaml")["defaults"]
     chosen = {group for group, key in listed.items() if not key.startswith("override ")}

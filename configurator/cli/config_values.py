@@ -62,7 +62,7 @@ class ConfigValues:
 
     @property
     def names(self) -> dict[str, Any]:
-        """What `model`, `gpu`, `cluster` and `recipe` name. None for a file without a base."""
+        """The values of `model`, `gpu`, `cluster` and `recipe`; None for a file without a base."""
         return {path: x for path, x in self.by_path.items() if path in SELECTORS}
 
     @property
@@ -86,9 +86,10 @@ def read_values(
     left_out: Collection[str] = (),
     momentary: Mapping[str, str] | None = None,
 ) -> ConfigValues:
-    """Return what a config sets.
+    """Return the values that a config sets, resolved and checked.
 
-    Interpolations may also refer to `planned` values, by path. `momentary` is from an earlier time.
+    Interpolations may also refer to `planned` values, by path. `momentary` holds stored results of
+    resolvers that would give another result now.
     """
     root: Any = OmegaConf.to_container(config)
     root.pop("hydra", None)
@@ -113,7 +114,7 @@ def read_values(
         else:
             known = {**(planned or {}), **unresolved}
             scope = scope or Scope(config, known, notes.get("choices", {}), calls)
-            with contextlib.suppress(*[InputError] * skip_unresolved):
+            with contextlib.suppress(InputError) if skip_unresolved else contextlib.nullcontext():
                 values[path] = _resolved(scope, keys[path], path, value)
     unresolved = {path: x for path, x in unresolved.items() if path not in left_out}
     own_paths = {path for path, key in keys.items() if key == config_key(path) or path in SELECTORS}
@@ -171,7 +172,7 @@ def _refuse_hidden_choices(found: Mapping[str, Any]) -> None:
 
 
 def _ranked(keys: Collection[str]) -> Iterator[tuple[int, str, str]]:
-    """Yield each key's rank, path and itself. Short keys beat long ones, which beat files."""
+    """Yield (precedence, path, key) for each key. Short keys beat long ones, which beat files."""
     for key in keys:
         prefix = next((x for x in _OF_CHOSEN_FILES if key.startswith(x)), "")
         path = path_in_config(_OF_CHOSEN_FILES.get(prefix, "") + key.removeprefix(prefix))

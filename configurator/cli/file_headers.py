@@ -33,7 +33,7 @@ def header(recipe: Recipe, support: Support, made_by: str) -> list[str]:
 
 
 def recipe_header(candidate: Candidate, comments: Sequence[str]) -> list[str]:
-    """Return a job's header with the prediction, which the launch files go without."""
+    """Return the recipe's header: the launch files' `comments`, and the prediction."""
     memory = f"{candidate.peak_memory_gib:.1f} of {candidate.recipe.cluster.rank_memory_gib:.1f}"
     prediction = (
         f"Predicted: {figure(candidate.step_seconds)} s a step, {memory} GiB a GPU, "
@@ -90,7 +90,7 @@ def _pins(job: JobSettings, recipe: Recipe) -> list[str]:
 
 
 def typed_command(arguments: Arguments, *leading: str, left_out: Sequence[str] = _NOT_SHOWN) -> str:
-    """The command as it was typed. `leading` is its verb or its flag."""
+    """Return the command as it was typed. `leading` is its verb, or -m."""
     settings = (str(x) for x in arguments.settings if x.path not in left_out)
     return _command(leading, arguments.places, settings)
 

@@ -29,7 +29,8 @@ def job_folders(name: str) -> list[str]:
         is_job = RECIPE_NAME in files and not {MANIFEST_NAME, REQUEST_NAME}.isdisjoint(files)
         if RECIPE_NAME in files and Path(folder) == user_path(name):
             break
-        found += [str(Path(folder))] * is_job
+        if is_job:
+            found.append(str(Path(folder)))
         if is_job or TUNER_LOCK_NAME in files:  # a tuner's trials are no jobs
             subfolders.clear()
         subfolders[:] = sorted(x for x in subfolders if x[0] != "." and x != DEFAULT_PARENT.name)
@@ -37,7 +38,10 @@ def job_folders(name: str) -> list[str]:
 
 
 def claim_name(stem: str, taken: set[str]) -> str:
-    """`stem`, or else stem_2, stem_3 and so on. Some file systems do not tell cases apart."""
+    """Return a free name and add it to `taken`: `stem`, or else stem_2, stem_3 and so on.
+
+    Case is ignored, as some file systems ignore it.
+    """
     name, number = stem, 1
     while name.lower() in taken:
         number += 1

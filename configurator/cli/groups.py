@@ -160,7 +160,7 @@ def _gpu_section(name: str, folders: Sequence[Path]) -> Fields:
 
 
 def choose_gpu(name: str, folders: Sequence[Path]) -> Fields:
-    """Return the fields of a `Cluster` that a GPU brings with it."""
+    """Return the fields of a `Cluster` that follow from choosing a GPU."""
     return _with_base(_gpu_section(name, folders))
 
 
@@ -188,6 +188,6 @@ def cluster_changes(names: Mapping[str, Any], section: Fields, stored: Cluster |
 
 
 def _only_names(gpu: Fields, stored: Gpu) -> bool:
-    """Return whether `gpu` names the recipe's GPU again. A file or a CPU is read anew."""
+    """Return whether `gpu` is just the name of the shipped GPU that the recipe has already."""
     is_shipped = bool(gpu.get("base")) and "name" not in gpu
     return is_shipped and not stored.is_cpu and gpu_name(gpu["base"]) == stored.name

@@ -1,4 +1,4 @@
-"""Where `${...}` is resolved, against what, and where it is only text."""
+"""Resolving `${...}` in values, and leaving it as text where it is meant for a shell."""
 
 import copy
 import re
@@ -33,7 +33,7 @@ def is_literal(path: str) -> bool:
 
 
 def as_literal(value: Any) -> Any:
-    """Return literal text as it is meant. A file may or may not have escaped its `${`."""
+    """Return text for a shell with any escaped `${` unescaped. A file may write it either way."""
     return map_text(value, lambda text: _ESCAPED.sub(lambda x: x[1][::2] + "${", text))
 
 
@@ -49,7 +49,7 @@ def referenced_keys(value: Any) -> set[str]:
 
 
 def momentary_calls(value: Any) -> set[str]:
-    """Return the calls of resolvers in `value` whose result cannot be had again later."""
+    """Return the resolver calls in `value` that would give another result at a later time."""
     return set(_MOMENTARY.findall(str(value)))
 
 
@@ -77,7 +77,7 @@ class Scope:
         choices: Mapping[str, str],
         momentary: dict[str, str],
     ) -> None:
-        """`values` are by path, and as OmegaConf stores them. `momentary` gains what it lacks."""
+        """Take `values` by path, as OmegaConf stores them. New results are added to `momentary`."""
         self._config = copy.deepcopy(config)
         self._choices, self._momentary = choices, momentary
         OmegaConf.set_readonly(self._config, False)

@@ -146,7 +146,7 @@ def _lists_flags(path: Path) -> bool:
 
 
 def _is_from_recipe(folder: Path, name: str) -> bool:
-    """Whether we wrote the file from a recipe, not around a command that the tuner was given."""
+    """Return whether we wrote the file from a recipe, and not for a tuner's `command=`."""
     if not path_exists(str(folder / name)):
         return False
     if name in (SCRIPT_NAME, SBATCH_NAME):
@@ -207,7 +207,7 @@ def _is_as_written(folder: Path, name: str) -> bool:
 
 
 def _is_of_another_release(folder: Path, group: _Group) -> bool:
-    """Whether the files were written from this very recipe, and nobody has touched either since."""
+    """Return whether only a change of release explains the differences: nothing was edited."""
     header, of_recipe = read_header(folder / group.name), read_header(folder / RECIPE_NAME)
     # A plan removes earlier launch files, so an export beside its recipe came after it.
     follows_plan = header.is_of_export and of_recipe.is_of_plan

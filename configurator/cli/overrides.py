@@ -119,7 +119,7 @@ def parsed(setting: Setting, line: str, loader: ConfigLoader | None = None) -> O
 
 
 def swept_values(override: Override, setting: Setting) -> list[str]:
-    """Return the values of a sweep, but no more than show that it is past the limit."""
+    """Return the values of a sweep. It stops at one more than the limit on jobs."""
     try:
         values = list(itertools.islice(override.sweep_string_iterator(), MAX_SWEEP_JOBS + 1))
     except (HydraException, AssertionError, ValueError):

@@ -1,4 +1,4 @@
-"""The request that a command leaves in a job's folder."""
+"""Recording the request (request.yaml) that a command leaves in a job's folder."""
 
 import contextlib
 import os
@@ -32,7 +32,7 @@ from configurator.recipes.schema import Recipe
 def request_for_folder(
     job: JobSettings, folder: Path, recipe: Recipe, *, keeps_layout: bool = False
 ) -> StoredRequest | None:
-    """Return what a folder is to remember once `job` has written `recipe` into it."""
+    """Return the request to store in the folder into which `job` writes `recipe`."""
     if job.is_from_own_recipe(folder):
         return carried_request(folder, recipe, job.settings, keeps_layout=keeps_layout)
     words = _words(job.settings, job.places)
@@ -43,7 +43,7 @@ def request_for_folder(
 
 
 def sealed(request: StoredRequest, job: JobSettings, folder: Path, recipe: Recipe) -> StoredRequest:
-    """Return the request with all that a later comparison needs. The recipe agrees with it."""
+    """Add the digests, directory and environment that let `check` detect later edits."""
     paths = [*named_paths(request), recipe.training.init, recipe.launch.entrypoint]
     # A name without a slash may still be a folder here.
     reads_files = any(paths) or any(path_exists(str(x)) for x in job.values.names.values())
@@ -58,7 +58,7 @@ def sealed(request: StoredRequest, job: JobSettings, folder: Path, recipe: Recip
 
 
 def _words(settings: Sequence[Setting], places: ConfigPlaces) -> tuple[str, ...]:
-    """Return the words that make the job again, also in a clone of the working directory."""
+    """Return the arguments that plan the job again, with paths that work in another clone."""
     wanted = [
         x._replace(value=_relative(x.value)) if x.path in FILE_KEYS else x
         for x in settings
@@ -78,7 +78,7 @@ def _relative(word: str) -> str:
 
 
 def earlier_request(folder: Path, recipe: Recipe) -> StoredRequest | None:
-    """Return a folder's request. Without a file, its header's, if that still holds."""
+    """Return a folder's request.yaml, or else the command in its recipe's header if still valid."""
     if stored := read_request(folder):
         return stored
     header = read_header(folder / RECIPE_NAME)
@@ -109,19 +109,23 @@ def carried_request(
         return None
     changed = differences(old, recipe)
     kept = [x for x in stored.kept if x != LAYOUT or old.layout == recipe.layout]
-    kept += [LAYOUT] * keeps_layout
+    if keeps_layout:
+        kept.append(LAYOUT)
     with contextlib.suppress(ConfiguratorError), as_when_planned(stored, folder) as inner:
         before = standing_of(stored, old, left_out=("report",))
         after = _with_settings(before, recipe, settings)
         typed = [x.path for x in settings if x.path in after.job.values.own_paths]
         kept = [path for path in kept if not is_among(path, typed)]
-        kept += [LAYOUT] * (before.layout_edited and old.layout == recipe.layout)
+        if before.layout_edited and old.layout == recipe.layout:
+            kept.append(LAYOUT)
         only_edited = before.fields_edited and not before.request_changed
         outdated = () if only_edited else before.departures.keys() - changed.keys()
         departures = replace(after, stored=replace(after.stored, kept=tuple(kept))).departures
         kept += [kept_path(path) for path in departures if path not in outdated]
         request = sealed(replace(after.stored, kept=_unique(kept)), after.job, inner, recipe)
-        stale = ["request", *["recipe"] * before.fields_edited] if before.request_changed else []
+        stale = []
+        if before.request_changed:
+            stale = ["request", "recipe"] if before.fields_edited else ["request"]
         digests = {**request.digests, **{x: stored.digests.get(x, "") for x in stale}}
         return replace(request, digests=digests)
     # The request cannot be asked here, so all that the command changed is kept.
@@ -133,7 +137,7 @@ def carried_request(
 
 
 def _with_settings(before: Standing, recipe: Recipe, settings: Sequence[Setting]) -> Standing:
-    """Return how the recipe stands to the request with these settings, if it can take them."""
+    """Compare the recipe with the request plus `settings`, or without them if they clash."""
     own = [x for x in settings if x.path != "recipe"]
     earlier = parse_arguments(before.stored.arguments)
     by_path = {x.path: x for x in (*earlier.settings, *own)}

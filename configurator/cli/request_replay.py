@@ -1,4 +1,4 @@
-"""Asking a job's stored request again, and comparing the answer with its recipe."""
+"""Resolving a job's stored request again, and comparing the result with its recipe."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ class InputsMissingError(InputError):
 
 @dataclass(frozen=True)
 class Standing:
-    """How a recipe stands to its request."""
+    """A recipe compared with its stored request: where they differ, and which was edited."""
 
     stored: StoredRequest
     recipe: Recipe
@@ -40,7 +40,7 @@ class Standing:
 
     @property
     def departures(self) -> Differences:
-        """Those that were not kept."""
+        """The fields in which the recipe differs from its request, except edits that were kept."""
         found = self._departures()
         return {path: x for path, x in found.items() if not is_among(path, self.stored.kept)}
 
@@ -59,7 +59,7 @@ class Standing:
 
     @property
     def has_same_inputs(self) -> bool:
-        """Whether only another release can rank differently. No digest covers a calibration."""
+        """Whether the planner's inputs are known to be unchanged. A calibration has no digest."""
         return not self.request_changed and "calibration" not in self.job.values.by_path
 
     @property
@@ -77,7 +77,7 @@ class Standing:
 def standing_of(
     stored: StoredRequest, recipe: Recipe, *, left_out: tuple[str, ...] = ()
 ) -> Standing:
-    """Compose the request again. Call it inside `as_when_planned`."""
+    """Compose the request again and compare the recipe with it. Call it in `as_when_planned`."""
     arguments = _arguments(stored)
     settings, places = arguments.settings, arguments.places
     config = compose(settings, places)
@@ -96,7 +96,7 @@ def _arguments(stored: StoredRequest) -> Arguments:
 
 
 def named_paths(stored: StoredRequest) -> list[str]:
-    """Return the folders and files that the request's own words name."""
+    """Return the folders and files that the request's arguments name."""
     paths = []
     for before, word in zip(("", *stored.arguments), stored.arguments, strict=False):
         key, _, value = word.partition("=")

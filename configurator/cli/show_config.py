@@ -52,7 +52,7 @@ def _job_text(job: JobSettings, package: str | None, resolves: bool) -> str:
 
 
 def _allowed(axis: str, values: tuple[Any, ...]) -> Any:
-    """Return a pin in a form that can be read back."""
+    """Return the values that a layout key may take, in a form that Hydra reads back."""
     plain = [list(x) if isinstance(x, tuple) else x for x in values]
     return [NONE_WORDS[axis] if x is None else x for x in plain] or "auto"
 

@@ -1,4 +1,4 @@
-"""Standard streams that are closed, or that nobody reads any more."""
+"""Handling standard streams that are closed, or whose reader has gone."""
 
 import contextlib
 import errno
@@ -42,7 +42,7 @@ def complain(message: str) -> None:
 
 
 def drop_unwritable_output() -> None:
-    """Python would try to write it again when it exits, complain, and change the exit code."""
+    """Discard output that cannot be written, or Python would retry at exit and change the code."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

@@ -96,7 +96,7 @@ def _read(space: SweepSpace, loader: Loader, number: int, overrides: Overrides) 
 
 
 def _common_output(space: SweepSpace, outputs: list[Output], first: JobSettings) -> Output:
-    """Return what the summary goes by. It has no folder if the jobs name several."""
+    """Return the output settings for the summary. Its folder is None if the jobs name several."""
     if len({replace(output, price=None, folder=None) for output in outputs}) > 1:
         raise InputError(
             "overwrite, format, explain, report and objective take one value for the whole sweep."
@@ -118,7 +118,7 @@ def _own_sweep_folder(space: SweepSpace) -> Path | None:
 def _folders(
     space: SweepSpace, jobs: Mapping[Overrides, JobSettings], parent: Path
 ) -> dict[Overrides, Path]:
-    """A job that has an `out` to itself gets that. Others get a folder inside theirs."""
+    """Return each job's folder: its `out` if no other job shares that, or else one inside it."""
     outs = Counter(job.output.folder for job in jobs.values())
     folders, taken = {}, set[str]()
     for overrides, job in jobs.items():

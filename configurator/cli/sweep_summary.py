@@ -1,4 +1,4 @@
-"""A sweep's summary: a row for each job, and what they take together."""
+"""A sweep's summary: a row for each job, and their total GPU-hours and cost."""
 
 import math
 import sys
@@ -62,7 +62,7 @@ def summarize(
     *,
     is_search: bool,
 ) -> None:
-    """Write the summary and print it. It ends in a search's best job, or else in the totals."""
+    """Write the summary and print it, with a sweeper's best job or a grid's totals at the end."""
     summary = csv_text([_summary_row(outcome) for outcome in outcomes])
     files = {SUMMARY_NAME: summary}
     if output.report:

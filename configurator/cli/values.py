@@ -1,4 +1,4 @@
-"""Values that people write in several ways."""
+"""Reading values that can be written in several ways, such as counts and data blends."""
 
 import math
 import re
@@ -12,7 +12,7 @@ WRITTEN_OUT_FROM = 1e5  # a plain number below this counts billions
 
 
 def read_count(key: str, value: Any) -> float:
-    """A count of parameters or tokens: `7`, `7B`, `110m`, `1.4T` or `7e9`."""
+    """Read a count of parameters or tokens: `7`, `7B`, `110m`, `1.4T` or `7e9`."""
     match = re.fullmatch(r"([0-9._]+(?:e[-+]?[0-9]+)?) ?([kmbt]?)", str(value).strip().lower())
     try:
         number = float(match[1]) if match else math.nan
@@ -47,7 +47,7 @@ def _is_weight(word: Any) -> bool:
 
 
 def read_data(value: Any) -> Any:
-    """`synthetic`, a path, a list of paths, or weights and paths in turn as Megatron takes them."""
+    """Read `synthetic`, a path, a list of paths, or Megatron's blend of weights and paths."""
     if value in ("synthetic", "null", None):
         return []
     words = value if isinstance(value, list) else re.split(r"[\s,]+", str(value).strip())
@@ -65,7 +65,7 @@ def read_data(value: Any) -> Any:
 
 
 def read_words(key: str, value: Any) -> Any:
-    """A list, or a line that is split as a shell would."""
+    """Read a list of words, or a line that is split as a shell would split it."""
     if value in ("null", None):
         return []
     if isinstance(value, list):

@@ -114,9 +114,9 @@ def _rows(written: WrittenPlan, others: Sequence[str]) -> list[dict[str, Any]]:
 def ranking_notes(written: WrittenPlan, tie: str, tight: str) -> list[str]:
     """Explain the marks in a ranking. `tie` and `tight` name them as the table does."""
     plan, recipe = written.plan, written.recipe
-    on_cpu, lines = recipe.cluster.gpu.is_cpu, []
+    lines: list[str] = []
     is_shipped = plan.best._estimate.calibration == shipped_calibration()
-    if recipe.launch.runs_megatron and is_shipped and not on_cpu:
+    if recipe.launch.runs_megatron and is_shipped and not recipe.cluster.gpu.is_cpu:
         lines += RANGE_NOTES
     if any(map(written.ties_with_best, plan.candidates[1:])):
         lines.append(f"{tie} marks a tie with #1: the estimates are too close to tell apart.")

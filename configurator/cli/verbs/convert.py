@@ -76,7 +76,7 @@ def run(arguments: Arguments) -> int:
 
 @contextlib.contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """Let a scheduler's time limit remove the draft, as Ctrl-C does."""
+    """Make SIGTERM unwind as Ctrl-C does, so that the half-written folder is removed."""
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield

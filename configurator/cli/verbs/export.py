@@ -89,7 +89,7 @@ def run(arguments: Arguments) -> int:
 
 
 def export_recipe(recipe: Recipe, folder: Path, *, overwrite: bool) -> list[Path]:
-    """Write a recipe that no command made, with its launch files."""
+    """Write a recipe from the Python API, with its launch files."""
     require_expressible(recipe)
     candidate = _launchable(recipe, shipped_calibration())
     comments = header(recipe, support_of(recipe), export_command(()))

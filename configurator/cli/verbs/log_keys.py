@@ -1,4 +1,4 @@
-"""The keys that name logs, and those that say what a log does not: such as its GPU."""
+"""The keys that name logs, and those that supply what a log lacks, such as its GPU."""
 
 import functools
 import glob

@@ -67,7 +67,7 @@ def write_plan(
     made_by = request_command(request) if request and is_carried else command_line(job)
     written, files = plan_files(job, plan, folder, made_by, extras=extras)
     files |= request_file(request, folder if is_carried else None)
-    merged = [REQUEST_NAME] * is_carried
+    merged = [REQUEST_NAME] if is_carried else []
     write_folder(folder, files, overwrite=job.output.overwrite, merged=merged)
     return written
 

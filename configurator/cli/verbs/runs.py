@@ -80,7 +80,7 @@ def _table_row(run: Run, answer: dict[str, Any]) -> dict[str, str]:
 
 
 def _logged_data(run: Run) -> dict[str, Any]:
-    """Return what was read from a log, which a table's author knows already."""
+    """Return the layout and measurements that were read from a log."""
     return {
         "layout": run.recipe.layout.name,
         "gpus": run.recipe.cluster.gpus,
@@ -117,7 +117,7 @@ def predict(arguments: Arguments) -> int:
 
 
 def _usable(logs: Sequence[Run | Failure], start: Calibration) -> tuple[list[Run], list[Failure]]:
-    """Return a run for each layout in the logs, and the logs that cannot be believed or read."""
+    """Return a run for each layout in the logs, and the unreadable or implausible logs."""
     from configurator.tune.logged_runs import without_repeats
 
     runs, unused, plausible = _only(Run, logs), _only(Failure, logs), []

@@ -72,7 +72,10 @@ def run(arguments: Arguments) -> int:
 def _as_in_older_history(
     job: JobSettings, out: Path, settings: TuneSettings, space: SearchSpace
 ) -> JobSettings | None:
-    """Return a script's job with its features in `extra_args`, if the history in `out` has that."""
+    """Return the job in the form that an older release tuned, if `out` has that history.
+
+    That release left a script's features in `extra_args`, which gives the job another digest.
+    """
     if job.script is None:
         return None
     from configurator.cli.scripts import with_features_passed  # slow to import

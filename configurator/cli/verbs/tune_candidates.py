@@ -24,7 +24,7 @@ _OF_THE_ENGINE = ("entrypoint", "extra_args", "megatron_path")
 
 
 class SearchSpace(NamedTuple):
-    """What can be tried, and how."""
+    """The layouts that the tuner may try, and how a trial is started."""
 
     options: list[Option]
     lighter_than: Callable[[Option, float], Sequence[Option]]
@@ -68,7 +68,7 @@ def search_space(job: JobSettings, base: Recipe, settings: TuneSettings) -> Sear
 
 
 def caveats(recipe: Recipe, settings: TuneSettings) -> list[str]:
-    """What will not be as the user asked, to be said before any trial is spent."""
+    """Return warnings about settings that the trials will not follow."""
     if not settings.command:
         return [*start_warnings(recipe), *support_notes(support_of(recipe))]
     unused = (key for key in _OF_THE_ENGINE if getattr(recipe.launch, key))

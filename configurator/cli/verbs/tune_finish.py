@@ -72,7 +72,7 @@ def _full_run(
 
 
 def writable_folder(output: Output, option: Option, starter: Starter | None) -> Path:
-    """Refused now rather than after the trials, if the winner could not be written there."""
+    """Return the tuner's folder. Raise before any trial if the winner cannot be written there."""
     out = output.folder or Path(f"{default_folder(option.recipe)}-tuned")
     names = [*_full_run(option, starter, out, ()).files, *output.page_names]
     check_writable(out, names, overwrite=output.overwrite)
@@ -103,7 +103,7 @@ def finish(
     if job and starter is None:  # `update` could not write the files around a user's command
         request = request_for_folder(job, out, recipe, keeps_layout=True)
         beside |= request_file(request, out if is_carried else None)
-    merged = [REQUEST_NAME] * is_carried
+    merged = [REQUEST_NAME] if is_carried else []
     write_folder(out, files | beside, overwrite=output.overwrite, keep_others=True, merged=merged)
     notes = [*tuning.notes, *_misleading(recipe, out, files)]
     _report(replace(tuning, recipe_file=out / RECIPE_NAME, notes=notes), output, hint)
@@ -121,7 +121,7 @@ def finish(
 
 
 def _misleading(recipe: Recipe, out: Path, written: Collection[str]) -> Iterator[str]:
-    """What in `out` looks as if it would start the winner, and would not."""
+    """Yield a warning for each file in `out` that seems to start the winner, but does not."""
     if problems := broken_rules(recipe, rules_for(recipe)):  # as some of Paddle's do
         yield f"The recipe only records the winner, and cannot be exported: {problems[0]}."
     for name in (SCRIPT_NAME, SBATCH_NAME):
@@ -147,7 +147,7 @@ def _report(tuning: Tuning, output: Output, hint: str | None) -> None:
 
 
 def _run_in_full(words: Sequence[str], recipe: Recipe, *, quietly: bool) -> None:
-    """Ctrl-C reaches the run too, and it is given the time to save."""
+    """Start the winner's full run and wait for it. After Ctrl-C it gets the time to save."""
     print(f"Starting the full run: {' '.join(map(quoted, words))}", file=sys.stderr)
     sys.stdout.flush()
     try:

@@ -143,7 +143,7 @@ def _update(path: Path, keep: Keep) -> Updated:
 def _decided(
     standing: Standing, keep: Keep, folder: Path, command: str
 ) -> tuple[tuple[str, ...], Plan]:
-    """Return what the request is to keep, and the plan. Refuse to drop an edit unasked."""
+    """Return the edits to keep, and the new plan. Raise if an edit would be lost unasked."""
     recipe, named = standing.recipe, _named_fields(keep, folder)
     kept = [*standing.stored.kept, *named]
     is_edited = bool(standing.departures) and is_hand_edit(standing)
@@ -156,7 +156,8 @@ def _decided(
         raise InputError(
             "\n".join(["nothing was written:", *lines, f"  {way_out(standing, command)}."])
         )
-    kept += [LAYOUT] * (standing.layout_edited and not keep.overwrite)
+    if standing.layout_edited and not keep.overwrite:
+        kept.append(LAYOUT)
     # As with a lock file, another release's defaults or ranking alone change nothing.
     wanted = recipe
     if standing.request_changed or is_edited:
@@ -192,7 +193,7 @@ def _named_fields(keep: Keep, folder: Path) -> list[str]:
 
 
 def _kept_files(folder: Path, recipe: Recipe, keep: Keep, *, unchanged: bool) -> dict[str, str]:
-    """Return the edited launch files that stay. One stays unasked while its recipe does."""
+    """Return digests of the edited launch files to keep: those asked for, or kept before."""
     names = kept_launch_files(folder) if unchanged and not keep.overwrite else []
     names += [
         x for x in edited_launch_files(folder) if x in keep.names or (keep.everything and unchanged)
