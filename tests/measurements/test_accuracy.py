@@ -111,7 +111,7 @@ def test_sources_left_out_of_the_fit_are_predicted_too(runs, tables, configure):
     figures = row_figures(found)
     assert 75 <= figures["in_range"] <= 88
     assert f"off by {figures['time']:.0f}% on average" in readme()
-    assert "held about 80% of runs" in configure("model=gpt3_7b gpus=8 top=1").out
+    assert "cover about 80% of the published runs" in configure("model=gpt3_7b gpus=8 top=1").out
     assert percent(by_row(calibrated_answers(current, calibrations))["time"]) < figures["time"] - 1
 
 
