@@ -157,7 +157,7 @@ def stated_rate_notes(written: WrittenPlan) -> list[str]:
         return []
     return [
         f"By the rule of thumb at {written.stated_tflops:g} TFLOP/s a GPU it takes "
-        f"{written.stated_rate_days:.2f} days; the predicted step time gives "
+        f"{approximate(written.days(written.plan.best))} days; the predicted step time gives "
         f"{approximate(written.plan.best.days)} days."
     ]
 
