@@ -68,8 +68,10 @@ LIBRARIES_PATH = SHORT_KEYS["libraries"]
 LIST_KEYS = (*AXES, LIBRARIES_PATH)  # Hydra's grammar reads them, and without -m a,b is a list
 HARDWARE_KEYS = ("gpu", "cluster", "cluster.")
 # These override a script.
-SCRIPT_KEYS = (*HARDWARE_KEYS, *AXES, "model.", "training.", "var.", "launch.megatron", FP8_RECIPE)
-SCRIPT_KEYS += ("fork", "model")
+SCRIPT_KEYS = (
+    *(*HARDWARE_KEYS, *AXES, "model", "model.", "training.", "var."),
+    *("launch.megatron", FP8_RECIPE, "fork"),
+)
 FILE_KEYS = (*SELECTORS, "calibration", "fork")  # a stored request has them relative to its folder
 # The top level of Hydra's config. It has a place for both spellings of a key.
 SECTION_KEYS = (*SECTIONS, "gpu", "layout", "kernels", "env", "optimizer", "schedule", "validation")

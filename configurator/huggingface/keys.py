@@ -1,10 +1,11 @@
 """The keys of a config.json: which are a field of the model, and which a model type reads."""
 
+import contextlib
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from configurator.fields import checked_as
+from configurator.fields import checked_as, field_type
 from configurator.recipes.limits import Positive, Width
 
 Config = Mapping[str, Any]
@@ -135,6 +136,11 @@ class ModelType(NamedTuple):
 
 def _checked(key: str, name: str, value: Any, default: Any) -> Any:
     """Return the value, or refuse one that is not of the key's type, or else of its default's."""
+    kind = field_type(_KEY_TYPES[key]).kind if key in _KEY_TYPES else type(default)
+    if kind in (int, float, type(None)) and isinstance(value, str | float):
+        with contextlib.suppress(ValueError):  # "48" and 48.0 stand for 48
+            value = float(value)
+            value = int(value) if kind is not float and value.is_integer() else value
     if key in _KEY_TYPES:
         return checked_as(name, value, _KEY_TYPES[key])
     if value is None or (isinstance(default, bool) and isinstance(value, int)):

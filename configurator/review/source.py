@@ -34,7 +34,8 @@ def looks_like_launched(path: Path) -> bool:
         if _DATA.match(first):  # a log's first line can look like YAML, and its block cannot
             return read_log(path) is not None
         is_shell = path.suffix in _SCRIPT_SUFFIXES or _FLAG.match(first) or _SHELL.search(head)
-        return bool(head and is_shell) or read_log(path) is not None
+        is_log = _LOG_LINE.search(head) or path.stat().st_size > MAX_FILE_BYTES
+        return bool(head and (is_shell or is_log)) or read_log(path) is not None
     except InputError:
         return False
 

@@ -36,6 +36,13 @@ def test_a_config_gives_the_presets_count(read, encoding):
     assert (training.seq, training.tokenizer) == (8192, None)
 
 
+def test_numbers_may_be_text_or_have_a_point(read):
+    clean = {"model_type": "qwen3_moe", "num_hidden_layers": 48, "decoder_sparse_step": 1}
+    typed = {**clean, "num_hidden_layers": 48.0, "decoder_sparse_step": "1", "rms_norm_eps": "1e-6"}
+    assert read(typed) == read(clean)
+    assert read({**LLAMA3, "head_dim": "96"}).preset.model.head_dim == 96
+
+
 def test_head_size_need_not_be_hidden_over_heads(read):
     assert read({**LLAMA3, "head_dim": 96}).preset.model.head_dim == 96
     assert read({**LLAMA3, "head_dim": None}).preset.model.head_dim == 128

@@ -110,6 +110,12 @@ def test_a_script_that_may_fit_can_be_exported_and_its_recipe_says_the_same(conf
     assert (code, result["fit"]) == (0, "may fit")
 
 
+def test_a_large_log_without_arguments_is_told_so(configure):
+    Path("train.log").write_text("NCCL INFO\n" * 110_000)
+    code, _, err = configure("check train.log")
+    assert (code, "has no block of arguments" in err) == (2, True)
+
+
 def test_an_undecided_choice_of_flags_is_asked_for():
     with pytest.raises(InputError, match="give 1="):
         imported(CASES / "choose.sh")
