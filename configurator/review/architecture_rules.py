@@ -127,8 +127,10 @@ def _check_experts(flags: Flags, recipe: Recipe) -> None:
 
 def _check_prediction(flags: Flags, recipe: Recipe) -> None:
     model, release = recipe.model, flags.release
+    # From 0.17 on, Megatron checks this before it reads the older flag for RoPE.
+    has_old_flag = "--use-rotary-position-embeddings" in flags and not at_least(release, "0.17")
     flags.require(
-        "--use-rotary-position-embeddings" in flags or flags.peek(_POSITIONS) in ("rope", "none"),
+        has_old_flag or flags.peek(_POSITIONS) in ("rope", "none"),
         f"multi-token prediction needs {_POSITIONS} rope or none",
     )
     if "--use-legacy-models" in flags:

@@ -91,9 +91,16 @@ def _check_graphs(flags: Flags, recipe: Recipe) -> None:
     model, kind, scope = recipe.model, features.graph_kind(flags), features.graph_scope(flags)
     parts = {x for x in scope if not x.startswith("full_iteration")}
     _check_names(flags, "the scope of CUDA graphs", parts, _GRAPHED)
+    words = [word for flag in features.GRAPH_SCOPES for word in flags.words(flag)]
+    flags.require("full" not in words or len(words) == 1, "the scope full takes no other scope")
+    flags.require(
+        "full_iteration_inference" not in scope or at_least(flags.release, "0.17"),
+        "the scope full_iteration_inference came in Megatron-LM 0.17: give megatron=0.17",
+    )
     if kind == "full_iteration":
         unchecked = "--no-check-for-nan-in-loss-and-grad"
-        holds = unchecked in flags or at_least(flags.release, "0.21")
+        scales_loss = "--fp16" in flags and "--loss-scale" not in flags  # that drops the check
+        holds = unchecked in flags or scales_loss or at_least(flags.release, "0.21")
         flags.require(holds, f"CUDA graphs of a full iteration need {unchecked}")
         holds = flags.peek(GRAPHS) != "transformer_engine"
         flags.require(holds, f"{GRAPHS} transformer_engine cannot capture a full iteration")
@@ -118,8 +125,10 @@ def _check_graphs(flags: Flags, recipe: Recipe) -> None:
             "a dense layer",
         ),
         "moe": (
-            (is_padded or "--moe-megakernel-backend" in flags) and "moe_router" not in scope,
-            "--moe-pad-expert-input-to-capacity, and no moe_router",
+            model.experts
+            and (is_padded or "--moe-megakernel-backend" in flags)
+            and "moe_router" not in scope,
+            "experts with --moe-pad-expert-input-to-capacity, and no moe_router",
         ),
         "moe_router": (model.experts, "--num-experts"),
         "moe_preprocess": (

@@ -98,9 +98,10 @@ def _recomputed(flags: Flags, recipe: Recipe) -> Any:
 
 def graph_kind(flags: Flags) -> str:
     """Return the value of --cuda-graph-impl, which older flags and one scope stand for."""
-    if "full_iteration" in graph_scope(flags):
-        return "full_iteration"
-    return next((kind for flag, kind in OLD_GRAPHS.items() if flag in flags), flags.peek(GRAPHS))
+    kind = next((kind for flag, kind in OLD_GRAPHS.items() if flag in flags), flags.peek(GRAPHS))
+    # Before 0.18, the scope does not turn graphs on by itself.
+    is_on = kind != "none" or at_least(flags.release, "0.18")
+    return "full_iteration" if is_on and "full_iteration" in graph_scope(flags) else kind
 
 
 def graph_scope(flags: Flags) -> set[str]:

@@ -87,6 +87,12 @@ _OF_SWITCHES = (
             "--use-torch-fsdp2 needs pp of 1, and no expert parallelism",
         )
     ),
+    _needs(
+        "--use-tp-pp-dp-mapping",
+        "pp of 1, or tp x cp equal to etp x ep",
+        ("tp", "pp", "cp", "ep", "etp"),
+        lambda r, x: (x.pp == 1) | (x.tp * x.cp == (x.etp * x.ep if r.model.experts else x.tp)),
+    ),
     _without_cp("--use-legacy-models"),
 )
 

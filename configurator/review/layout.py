@@ -70,8 +70,13 @@ def _from_string(flags: Flags, text: str, layers: int, mtp_layers: int, pp: int)
 def _uneven_stages(first: int | None, last: int | None, layers: int, pp: int) -> list[int]:
     ends = [n for n in (first, last) if n]
     left, middle = layers - sum(ends), pp - len(ends)
-    if left < 0 or middle < 0 or (left > 0) != (middle > 0) or left % max(middle, 1):
-        named = " and ".join(f"{x} {n}" for x, n in zip(UNEVEN, (first, last), strict=True) if n)
+    named = " and ".join(f"{x} {n}" for x, n in zip(UNEVEN, (first, last), strict=True) if n)
+    if left < 0:
+        raise _NoSplit(f"with {named}, the stages have more than the model's {layers} layers")
+    if pp < (fewest := len(ends) + (left > 0)):
+        verb = "need" if len(ends) > 1 else "needs"
+        raise _NoSplit(f"{named} {verb} a pipeline of at least {fewest} stages, not pp={pp}")
+    if middle and (not left or left % middle):
         raise _NoSplit(
             f"with {named}, the other {left} layers cannot be shared equally by the other "
             f"{middle} stages"

@@ -89,8 +89,9 @@ def _check_units(flags: Flags, gbs: int) -> None:
     def is_set(flag: str) -> bool:
         return flags.peek(flag) not in ("", "0")
 
-    in_steps = [flag for flag in _IN_SAMPLES if is_set(flag)]
-    in_samples = [flag for flag in (*_IN_SAMPLES.values(), RAMP) if is_set(flag)]
+    lengths = [x for x in _IN_SAMPLES if x != _WSD or flags.peek("--lr-decay-style") == "WSD"]
+    in_steps = [flag for flag in lengths if is_set(flag)]
+    in_samples = [flag for flag in (*map(_IN_SAMPLES.__getitem__, lengths), RAMP) if is_set(flag)]
     mend: dict[str, Any] = {}
     for flag in in_steps:
         if flags.peek(flag).isdecimal() and not is_set(_IN_SAMPLES[flag]):

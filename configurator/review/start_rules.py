@@ -1,12 +1,16 @@
-"""Megatron's rules on flags that a recipe never gets wrong, and the software that flags select."""
+"""Megatron's start-up checks on a script's flags, and the software that the flags select.
 
-from collections.abc import Iterator, Mapping
+The conditions that involve only flags are in start_rules.txt. These also need the model, the
+layout, the GPU or the environment.
+"""
+
+from collections.abc import Mapping
 
 from configurator.engines.environment import CONNECTIONS
 from configurator.errors import shown
 from configurator.layouts.columns import Layouts
 from configurator.layouts.software import Software, planned_software
-from configurator.megatron.releases import at_least, releases_before, releases_from
+from configurator.megatron.releases import at_least
 from configurator.recipes.kernels import (
     ALLOCATOR_VARIABLES,
     EXPANDABLE_SEGMENTS,
@@ -27,104 +31,10 @@ from configurator.review.features import (
 )
 from configurator.review.flag_rules import counts_of, flag_rules
 from configurator.review.flags import Flags, Problem
+from configurator.review.layout import AXIS_FLAGS
+from configurator.review.rule_table import table_problems
 
-# Two settings, and the releases that have the rule unless all do. A | separates alternatives.
-Pair = tuple[str, str] | tuple[str, str, tuple[str, ...]]
-
-
-# What the flag on the left cannot do without. Adding that changes nothing that is learned.
-_NEEDS: tuple[Pair, ...] = (
-    ("--overlap-param-gather", "--overlap-grad-reduce"),
-    ("--overlap-param-gather-with-optimizer-step", "--overlap-param-gather"),
-    ("--optimizer-cpu-offload", "--use-precision-aware-optimizer"),
-    ("--use-torch-fsdp2", "--no-gradient-accumulation-fusion"),
-    ("--fsdp-manual-registration", "--use-nccl-ub"),
-    ("--moe-use-grouped-tensor", "--moe-grouped-gemm"),
-    ("--moe-single-grouped-weight", "--moe-grouped-gemm"),
-    ("--moe-single-grouped-weight", "--moe-use-grouped-tensor", releases_from("0.21")),
-)
-# The same, where adding it is for the user to decide.
-_NEEDS_A_CHOICE: tuple[Pair, ...] = (
-    ("--attention-backend local", "--spec local"),
-    ("--batch-invariant-mode", "--attention-backend flash"),
-    ("--ckpt-format torch_dcp", "--use-torch-fsdp2"),
-    ("--ckpt-format fsdp_dtensor", "--use-megatron-fsdp"),
-    ("--cp-comm-type a2a+p2p", "--hierarchical-context-parallel-sizes"),
-    ("--delay-wgrad-compute", "--overlap-moe-expert-parallel-comm"),
-    ("--dynamic-context-parallel", "--calculate-per-token-loss"),
-    ("--ep-overlap-early-attn-memory-release", "--overlap-moe-expert-parallel-comm"),
-    ("--exp-avg-dtype bf16|fp16|fp8", "--use-precision-aware-optimizer"),
-    ("--exp-avg-sq-dtype bf16|fp16|fp8", "--use-precision-aware-optimizer"),
-    ("--fim-data", "--fim-rate"),
-    ("--fine-grained-activation-offloading", "--offload-modules"),
-    ("--fp32-residual-connection", "--bf16|--fp16"),
-    ("--fp4-param-gather", "--fp4-format"),
-    ("--fp8-output-proj", "--fp8-format"),
-    ("--fp8-output-proj", "--fp8-recipe mxfp8"),
-    ("--fp8-param-gather", "--fp8-format"),
-    ("--fsdp-manual-registration", "--use-megatron-fsdp"),
-    ("--fused-residual-rmsnorm", "--normalization RMSNorm"),
-    ("--hybrid-context-parallel", "--calculate-per-token-loss"),
-    ("--load-main-params-from-ckpt", "--no-load-optim"),
-    ("--main-grads-dtype bf16", "--use-precision-aware-optimizer"),
-    ("--main-params-dtype fp16", "--use-precision-aware-optimizer"),
-    ("--mla-down-proj-fusion", "--multi-latent-attention"),
-    ("--moe-enable-deepep", "--moe-token-dispatcher-type flex"),
-    ("--moe-flex-dispatcher-backend ncclep", "--moe-token-dispatcher-type flex"),
-    ("--moe-paged-stash", "--moe-expert-rank-capacity-factor"),
-    ("--moe-pad-expert-input-to-capacity", "--moe-expert-capacity-factor"),
-    ("--moe-router-enable-expert-bias", "--moe-router-score-function sigmoid|sqrtsoftplus"),
-    ("--moe-router-group-topk", "--moe-router-num-groups"),
-    ("--moe-router-padding-for-fp8", "--fp8-format|--fp4-format"),
-    ("--moe-router-padding-for-quantization", "--fp8-format|--fp4-format"),
-    ("--non-persistent-ckpt-type local", "--non-persistent-local-ckpt-dir"),
-    ("--overlap-param-gather-with-optimizer-step", "--ckpt-format torch"),
-    ("--replication", "--replication-jump"),
-    ("--replication", "--non-persistent-ckpt-type local"),
-    ("--replication-jump", "--replication", releases_from("0.21")),
-    ("--rope-type yarn", "--multi-latent-attention"),
-    ("--rmsnorm-impl liger", "--normalization RMSNorm"),
-    ("--sequence-packing-scheduler", "--calculate-per-token-loss"),
-    ("--use-varlen-dataset", "--calculate-per-token-loss"),
-    ("--weight-decay-incr-style linear|cosine", "--start-weight-decay"),
-    ("--weight-decay-incr-style linear|cosine", "--end-weight-decay"),
-)
-_MULTIPLES = (
-    ("--log-memory-interval", "--log-interval"),
-    ("--save-retain-interval", "--save-interval"),
-)
 _NCCL_ALGOS = ("Ring", "Tree", "CollnetDirect", "CollnetChain", "^NVLS")
-_EXCLUDES: tuple[Pair, ...] = (
-    ("--use-torch-fsdp2", "--use-distributed-optimizer"),
-    ("--use-torch-fsdp2", "--fp16"),
-    ("--use-legacy-models", "--overlap-param-gather"),
-    ("--deterministic-mode", "--use-flash-attn", releases_before("0.19")),
-    ("--deterministic-mode", "--tp-comm-overlap", releases_from("0.19")),
-    ("--fp16-lm-cross-entropy", "--bf16"),
-    ("--fim-data", "--mock-data"),
-    ("--defer-embedding-wgrad-compute", "--no-gradient-accumulation-fusion"),
-    ("--hybrid-context-parallel", "--use-megatron-fsdp"),
-    ("--dynamic-context-parallel", "--use-megatron-fsdp"),
-    ("--optimizer lion", "--use-megatron-fsdp", releases_from("0.18")),
-    ("--optimizer lion|sgd", "--use-precision-aware-optimizer"),
-    ("--optimizer muon|dist_muon", "--use-distributed-optimizer", releases_before("0.18")),
-    ("--optimizer muon", "--overlap-grad-reduce|--overlap-param-gather", releases_before("0.18")),
-    ("--optimizer dist_muon", "--overlap-grad-reduce", releases_before("0.17")),
-    ("--optimizer muon|dist_muon", "--fp16|--use-torch-fsdp2"),
-    ("--megatron-fsdp-version 2", "--use-distributed-optimizer"),
-    ("--megatron-fsdp-version 2", "--fsdp-manual-registration"),
-    ("--fp4-format", "--fp8-format"),
-    ("--delay-wgrad-compute", "--transformer-impl local|inference_optimized"),
-    ("--fine-grained-activation-offloading", "--transformer-impl local|inference_optimized"),
-    ("--moe-enable-deepep", "--moe-flex-dispatcher-backend hybridep"),
-    ("--cuda-graph-scope", "--cuda-graph-modules"),
-    ("--enable-cuda-graph", "--external-cuda-graph"),
-    (
-        "--enable-cuda-graph|--external-cuda-graph",
-        "--cuda-graph-impl local|transformer_engine|full_iteration",
-    ),
-    ("--save-params-interval", "--overlap-param-gather"),
-)
 
 
 def software_of(flags: Flags, recipe: Recipe) -> Software:
@@ -145,18 +55,8 @@ def software_of(flags: Flags, recipe: Recipe) -> Software:
     )
 
 
-def _in_force(pairs: tuple[Pair, ...], release: str) -> Iterator[tuple[str, str]]:
-    return ((pair[0], pair[1]) for pair in pairs if len(pair) == 2 or release in pair[2])
-
-
-def _check_pairs(flags: Flags, recipe: Recipe) -> None:
+def _check_sharding(flags: Flags, recipe: Recipe) -> None:
     release = flags.release
-    for flag, needed in _in_force(_NEEDS, release):
-        holds = flag not in flags or flags.has(needed)
-        flags.require(holds, f"{flag} needs {needed}", {needed: ()})
-    for one, other in _in_force(_EXCLUDES, release):
-        holds = not (flags.has_setting(one) and flags.has_setting(other))
-        flags.require(holds, f"{one} cannot go with {other}".replace("|", " or "))
     sharding, has_fsdp = "--use-distributed-optimizer", "--use-megatron-fsdp" in flags
     is_sharded = recipe.layout.zero > 0 or has_fsdp
     for flag in ("--overlap-param-gather", "--fp8-param-gather"):
@@ -178,19 +78,56 @@ def _check_pairs(flags: Flags, recipe: Recipe) -> None:
         flags.require(holds, f"{flag} needs --ckpt-format {form}", {"--ckpt-format": (form,)})
 
 
-def _check_choices(flags: Flags) -> None:
-    for setting, needed in _in_force(_NEEDS_A_CHOICE, flags.release):
-        holds = not flags.has_setting(setting) or flags.has_setting(needed) is not False
-        flags.require(holds, f"{setting} needs {needed}".replace("|", " or "))
+def _check_weight_decay(flags: Flags) -> None:
     if flags.peek(style := "--weight-decay-incr-style") == "constant":
         for flag in ("--start-weight-decay", "--end-weight-decay"):
             is_same = flag in flags and flags.peek(flag) == flags.peek("--weight-decay")
             holds = flag not in flags or (is_same and at_least(flags.release, "0.21"))
             flags.require(holds, f"{flag} needs {style} linear or cosine")
-    for flag, unit in _MULTIPLES:
-        counts = [*counts_of(flags.given, flag), *counts_of(flags.given, unit)]
-        if len(counts) == 2 and counts[1] and counts[0] % counts[1]:
-            flags.problems.append(Problem(f"{flag} must be a multiple of {unit} {counts[1]}"))
+
+
+def _check_lists(flags: Flags, recipe: Recipe) -> None:
+    """Check the flags that take one value, or one for each of several things."""
+    kinds, weights = "--moe-router-load-balancing-type", "--moe-aux-loss-coeff"
+    if (count := len(flags.words(kinds))) > 1 and len(flags.words(weights)) != count:
+        has_unresolved = len(flags.words(weights)) < len(flags.given.get(weights, ()))
+        flags.require(has_unresolved, f"{weights} needs a value for each of the {count} in {kinds}")
+    if count > 1 and "quantile_balancing" in flags.words(kinds) and at_least(flags.release, "0.21"):
+        flags.require(False, f"{kinds} quantile_balancing cannot go with another kind")
+    layers, count = recipe.model.layers, len(flags.words(exchange := "--cp-comm-type"))
+    if recipe.layout.cp > 1 and count > 1 and count != layers:
+        text = f"{exchange} takes one value, or one for each of the {layers} layers"
+        flags.problems.append(Problem(text, is_of_layout=True))
+
+
+def _check_sizes(flags: Flags, recipe: Recipe) -> None:
+    """Check the numbers whose limits follow from the layout."""
+    layout, seq = recipe.layout, recipe.training.seq
+
+    def require(holds: bool, text: str) -> None:
+        if not holds:
+            flags.problems.append(Problem(text, is_of_layout=True))
+
+    if "--fp8-format" in flags and "--first-last-layers-bf16" in flags:
+        most = recipe.model.layers // layout.pp
+        for flag in ("--num-layers-at-start-in-bf16", "--num-layers-at-end-in-bf16"):
+            for count in counts_of(flags.given, flag):
+                require(count <= most, f"{flag} {count} is above the {most} layers of a stage")
+    if not recipe.model.experts:  # Megatron makes the experts' process groups all the same
+        for etp in filter(None, counts_of(flags.given, flag := AXIS_FLAGS["etp"])):
+            text = f"{flag} {etp} x pp={layout.pp} must divide the {recipe.cluster.gpus} GPUs"
+            require(recipe.cluster.gpus % (etp * layout.pp) == 0, text)
+    is_dynamic = "--dynamic-context-parallel" in flags
+    is_varlen = "--use-varlen-dataset" in flags and "--varlen-sbhd-validation" not in flags
+    if is_dynamic or is_varlen or "--sequence-packing-scheduler" in flags:
+        ranks = layout.cp * (layout.dp if is_dynamic else 1)
+        for tokens in counts_of(flags.given, flag := "--max-seqlen-per-dp-cp-rank"):
+            text = f"{flag} {tokens} on each of {ranks} ranks cannot hold a sequence of {seq}"
+            require(tokens * ranks >= seq, text)
+    # Without more shards of the weights than tp, which has no cost model, there is no choice.
+    shards = layout.tp if layout.sequence_parallel else 1
+    if flags.peek(flag := "--tensor-parallel-num-sequence-shards"):
+        require(flags.peek(flag) == str(shards), f"{flag} must be {shards} in this layout")
 
 
 def _check_variable(
@@ -266,6 +203,9 @@ def _check_grouped_gemm(flags: Flags, recipe: Recipe) -> None:
 def _check_kernels(flags: Flags, recipe: Recipe) -> None:
     for reason in precision_refusals(recipe):
         flags.require(False, reason.replace("fp8_recipe=", f"{FP8_RECIPE} "))
+    is_gpt = recipe.model.architecture == "decoder" and at_least(flags.release, "0.19")
+    text = "--spec local is for BERT: a decoder takes a module and a name"
+    flags.require(not is_gpt or flags.words("--spec") != ["local"], text)
     uses = {
         recipe.training.precision: recipe.training.is_quantized,
         "relative positions": recipe.model.position == "relative",
@@ -293,8 +233,11 @@ def _check_connections(flags: Flags, recipe: Recipe, env: Mapping[str, str]) -> 
 
 def check_start(flags: Flags, recipe: Recipe, env: Mapping[str, str]) -> None:
     """Add to `flags` each reason for its release not to start."""
-    _check_pairs(flags, recipe)
-    _check_choices(flags)
+    flags.problems += table_problems(flags)
+    _check_sharding(flags, recipe)
+    _check_weight_decay(flags)
+    _check_lists(flags, recipe)
+    _check_sizes(flags, recipe)
     _check_layout(flags, recipe)
     _check_needs_of_0_21(flags)
     _check_grouped_gemm(flags, recipe)

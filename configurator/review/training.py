@@ -124,9 +124,6 @@ def _whole(flags: Flags, flag: str) -> int:
 
 
 def _checkpoints(flags: Flags) -> dict[str, Any]:
-    flags.require(
-        "--save" not in flags or "--save-interval" in flags, "--save needs --save-interval"
-    )
     saves = "--save" in flags or _FOLDER_KEY in flags.keys
     folder = _path(flags, "--save" if "--save" in flags else "--load", _FOLDER_KEY)
     flags.taken.add("--load")

@@ -1,25 +1,21 @@
 """Our reading of scripts and logs against each release's own validation."""
 
-import functools
 import random
-import shlex
+import re
 from pathlib import Path
 
 import pytest
+from agreement import AGREED, FALSE_ILLEGAL, FALSE_LEGAL, compared, request
 
-from configurator.errors import ConfiguratorError
-from configurator.megatron.known_flags import flags_of_any_release, gone_flags
-from configurator.review import start_rules
-from configurator.review.imported import Script, import_job
+from configurator.megatron.known_flags import known_flags
 from configurator.review.passthrough import emitted_flags
-from configurator.shell.launch_line import Launched
+from configurator.review.rule_table import rules_of
 from tests.support.launch_scripts import GPT, PP, TP, imported, write_script
 from tests.support.real_megatron.client import ask_megatron, releases_at_hand
-from tests.support.real_megatron.jobs import CAPABILITIES, job
+from tests.support.real_megatron.drawn_jobs import CONNECTIONS, TEXTS, drawn_jobs
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("release", releases_at_hand())]
 
-CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 LLAMA = "--swiglu --normalization RMSNorm --disable-bias-linear --position-embedding-type rope"
 EXPERTS = "--num-experts 8 --expert-model-parallel-size 2 --disable-bias-linear"
 VPP = "--num-virtual-stages-per-pipeline-rank"
@@ -106,34 +102,6 @@ CHOSEN += [
 ]
 
 
-@functools.cache
-def cluster(gpu):
-    return job("gpt3_7b", 8, gpu).cluster
-
-
-def parts(line):
-    """Return a line's flags, its environment and its cluster."""
-    words = shlex.split(line)
-    named = dict(x.split("=") for x in words if "=" in x)
-    gpus = cluster(named.pop("gpu", "h100"))
-    return [x for x in words if "=" not in x], {CONNECTIONS: "1", **named}, gpus
-
-
-def our_problems(line, release):
-    words, env, gpus = parts(line)
-    launched = Launched("script", entry_point="pretrain_gpt.py", words=tuple(words), env=env)
-    try:
-        return import_job(Script("job", launched, gpus, release=release)).problems
-    except ConfiguratorError as error:
-        return [str(error)]
-
-
-def request(line):
-    words, env, gpus = parts(line)
-    capability = CAPABILITIES[gpus.gpu.generation]
-    return {"world_size": 8, "argv": words, "env": env, "capability": capability}
-
-
 def mutated_scripts(seed, count):
     chance = random.Random(seed)
     singles = [f"{base} {change}" for change in CHANGES for base in (GPT, MOE)]
@@ -144,44 +112,65 @@ def mutated_scripts(seed, count):
     return [*BASES, *CHOSEN, *singles, *(x for x in mixed if not (FSDP in x and PP in x))]
 
 
-def disagreements(lines, release):
-    """Return the lines on which the verdicts differ, and how many Megatron accepts."""
-    replies = ask_megatron([request(line) for line in lines], release)
-    verdicts = zip(lines, replies, (our_problems(line, release) for line in lines), strict=True)
-    differing = [
-        (x, reply["error"], ours) for x, reply, ours in verdicts if reply["ok"] == bool(ours)
-    ]
-    return differing, sum(reply["ok"] for reply in replies)
-
-
-VALUES = {"--sequence-packing-scheduler": "dp_balanced", "--save-params-interval": "10"}
-
-
-def spelled(setting):
-    """Return words that have the first alternative of a setting."""
-    flag, *values = setting.split("|")[0].split()
-    takes_one = flags_of_any_release()[flag].takes != "0" and not values
-    return " ".join([flag, *values, VALUES.get(flag, "1") if takes_one else ""])
-
-
-def unmet_needs(release):
-    """Yield a script for each setting that needs another, and lacks it."""
-    for setting, needed in start_rules._in_force(start_rules._NEEDS_A_CHOICE, release):
-        if gone_flags(spelled(setting).split(), release):
-            continue
-        line = f"{GPT} {spelled(setting)}"
-        line += f" {EXPERTS}" if "moe" in setting else ""
-        line += " --context-parallel-size 2" if "cp-comm" in setting else ""
-        line = line.replace("--bf16", "") if "--bf16" in needed else line
-        assert any(needed.split("|")[0] in x for x in our_problems(line, release)), line
-        yield line
-
-
 def test_we_accept_just_the_scripts_that_the_release_accepts(release):
-    lines = [*mutated_scripts(release, 100), *unmet_needs(release)]
-    differing, accepted = disagreements(lines, release)
-    assert differing == []
-    assert len(lines) / 5 < accepted < len(lines) * 4 / 5
+    cases = compared(mutated_scripts(release, 30), release)
+    assert [case for case in cases if bool(case.theirs) != bool(case.ours)] == []
+    assert len(cases) / 5 < sum(not case.theirs for case in cases) < len(cases) * 4 / 5
+
+
+# Megatron starts these jobs, and does not train what their flags say.
+REFUSED_ON_PURPOSE = "builds no hybrid|would sum the experts' gradients|FSDP in a pipeline"
+
+
+def test_verdicts_on_flags_of_any_kind_are_those_of_the_release(release):
+    cases = compared(drawn_jobs(release, seed=0, count=60), release)
+    assert [x for x in cases if x.outcome == FALSE_LEGAL] == []
+    too_strict = [x for x in cases if x.outcome == FALSE_ILLEGAL]
+    assert [x for x in too_strict if not re.search(REFUSED_ON_PURPOSE, str(x.ours))] == []
+    assert {bool(x.theirs) for x in cases if x.outcome == AGREED} == {True, False}
+
+
+def spelled(setting, release, *, holds=True):
+    """Return words with which a setting of the table holds, or with which it does not."""
+    flag, relation, operand = setting
+    known = known_flags(release)[flag]
+    if operand is None:
+        value = (*known.choices, *TEXTS.get(flag, "").split(), "2")[0]
+        value = " ".join([value] * known.fewest_values) if known.takes != "*" else value
+        return f"{flag} {value}" if holds else ""
+    if relation is None:
+        listed = operand.split("|")
+        values = [x for x in known.choices or listed if (x in listed) == holds]
+        return f"{flag} {values[0]}" if values else ""
+    if not re.fullmatch(r"[\d.]+", operand):
+        return ""
+    steps = {"above": (0, 1), "below": (0, -1), "at least": (-1, 0), "at most": (1, 0)}
+    steps |= {"equal to": (1, 0), "other than": (0, 1), "a multiple of": (1, 0)}
+    return f"{flag} {float(operand) + steps[relation][holds]:g}"
+
+
+def breaking(rule, release):
+    """Return flags that break a rule of the table, or None if the release lacks one of them."""
+    table = known_flags(release)
+    wanted = [*rule.when, *rule.then[:1]]
+    settings = [next((x for x in either if x.flag in table), None) for either in wanted]
+    if None in settings or rule.verb in ("implies", "turns off"):
+        return None
+    words = [spelled(setting, release) for setting in settings[: len(rule.when)]]
+    if rule.then:
+        words.append(spelled(settings[-1], release, holds=rule.verb == "cannot go with"))
+    return " ".join(words)
+
+
+def test_the_release_refuses_what_the_table_refuses(release):
+    """Each rule is tried on one release: the first at hand that has it."""
+    earlier = releases_at_hand()[: releases_at_hand().index(release)]
+    tried = {rule for other in earlier for rule in rules_of(other) if breaking(rule, other)}
+    lines = [breaking(rule, release) for rule in rules_of(release) if rule not in tried]
+    base = f"NVTE_CPU_OFFLOAD_V1=1 NCCL_ALGO=Ring gpu=b200 {GPT}"
+    cases = compared([f"{base} {line}" for line in lines if line], release)
+    assert [x for x in cases if x.outcome in (FALSE_LEGAL, FALSE_ILLEGAL)] == []
+    assert sum(bool(case.theirs) for case in cases) > 0.8 * len(cases)
 
 
 @pytest.mark.usefixtures("configure")
@@ -191,7 +180,9 @@ def test_a_log_gives_the_release_and_the_job_of_its_script(release):
         f"{MOE} {TP} 2 --sequence-parallel {PP} 2 {VPP} 3 {SHARDED} --manual-gc --split 9,1",
         f"{DENSE} --fp8-format hybrid --recompute-activations --save out --save-interval 10",
     ]
-    replies = ask_megatron([request(line) | {"log": True} for line in lines], release)
+    replies = ask_megatron(
+        [request(line) | {"log": True} for line in lines], release
+    )
     for line, reply in zip(lines, replies, strict=True):
         Path("pretrain.log").write_text(reply["log"])
         from_log = imported("pretrain.log")

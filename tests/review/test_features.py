@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from agreement import parts, request
 
 from configurator.cost.calibration import shipped_calibration
 from configurator.files.recipe_file import read_recipe
@@ -25,8 +26,6 @@ from tests.megatron.test_script_verdicts import (
     MOE,
     SHARDED,
     VPP,
-    parts,
-    request,
 )
 from tests.review.feature_scripts import (
     ALLTOALL,
@@ -193,6 +192,7 @@ def test_an_unknown_choice_is_asked_for(configure):
     assert (code, "give KIND=" in err) == (2, True)
 
 
+@pytest.mark.slow
 def test_planning_a_script_may_use_its_library_and_keeps_its_numerics(configure):
     script = write_script(f"{GROUPED} {FLEX} {MOMENTS} --fp8-format e4m3 --fp8-recipe blockwise")
     assert configure(f"recipe={script} top=1 tp=1 pp=1 cp=1 out=job").code == 0

@@ -125,6 +125,7 @@ class Launch:
         """
         if stand_ins.release_series() < (0, 18):
             self.optimizer()
+            self.data_parallel()
             return
         from megatron.training import argument_utils as helpers
 
@@ -149,6 +150,24 @@ class Launch:
         names = {field.name for field in dataclasses.fields(OptimizerConfig)}
         with stand_ins.fused_adam():
             OptimizerConfig(**{x: value for x, value in vars(self.args).items() if x in names})
+
+    def data_parallel(self):
+        """Restated from get_model in training.py, which holds these steps before 0.18."""
+        from megatron.core.distributed import DistributedDataParallelConfig as Config
+
+        args = self.args
+        if args.use_torch_fsdp2:
+            return
+        if args.ddp_num_buckets is not None and (
+            args.ddp_bucket_size is not None or args.ddp_num_buckets <= 0
+        ):
+            raise ValueError("--ddp-num-buckets must be above 0, and without --ddp-bucket-size.")
+        names = {field.name for field in dataclasses.fields(Config)}
+        values = {x: value for x, value in vars(args).items() if x in names}
+        values["grad_reduce_in_fp32"] = args.accumulate_allreduce_grads_in_fp32
+        if patterns := getattr(args, "ddp_param_name_patterns_for_fp32_local_accumulation", None):
+            values["param_name_patterns_for_fp32_local_accumulation"] = tuple(patterns)
+        Config(**values)
 
     def tokenizer(self):
         from megatron.training import global_vars
