@@ -40,7 +40,8 @@ FAILS_LATER = {
     "when the model is built": (
         r"builds --(experimental-attention-variant dsa|position-embedding-type yarn) from",
         r"dsa needs (--multi-latent-attention|--dsa-indexer-n-heads)",
-        r"must divide the (experts' FFN width|shared expert's width|recipe's padded vocabulary|\d+ Mamba heads)",
+        r"must divide the (experts' FFN width|shared expert's width)",
+        r"must divide the (recipe's padded vocabulary|\d+ Mamba heads)",
         r"--mamba-head-dim \d+ must divide",
         r"--hybrid-override-pattern (has \d+ layers|must have as many)",
         r"layers with experts \(E\) need --num-experts",
@@ -50,7 +51,18 @@ FAILS_LATER = {
         r"deepep needs experts that are spread",
         r"lists \d+ layers, and the model has",
     ),
+    "when the loggers and the datasets are set up": (
+        r"--wandb-project needs",
+        r"needs --eval-interval",
+        r"--use-checkpoint-args needs",
+        r"--ckpt-convert-format needs",
+        r"cannot go with --split",
+        r"--dataloader-(fast-cache-load|defer-npy-index-mmap) ",
+    ),
     "when the learning rate's schedule is built": (
+        r"--lr-warmup-init must be",
+        r"--(start|end)-weight-decay at least",
+        r"--override-opt_param-scheduler cannot go with",
         r"--lr-decay-style WSD needs",
         r"the warm-up of \d+ steps must end",
     ),

@@ -1,7 +1,8 @@
 """Applies start_rules.txt, in which each of Megatron's conditions on flags is one sentence.
 
-A sentence is `[FIRST-LAST] WHEN VERB THEN: REASON`, of which the releases and the reason may be
-left out. It is also the message that a user gets, less the alternatives that do not apply.
+A sentence is `(stock) [FIRST-LAST] WHEN VERB THEN: REASON`, of which the first two parts and the
+reason may be left out. It is also the message that a user gets, less the alternatives that do not
+apply. "(stock)" limits it to a whole launch of one of Megatron-LM's own scripts.
 
     setting  --flag | --flag a|b | --flag RELATION (number, word or --flag)
     either   setting or setting ...
@@ -41,6 +42,7 @@ _RELATIONS: dict[str, Callable[[float, float], bool]] = {
 }
 _SETTING = re.compile(rf"(--[\w-]+)(?: ({'|'.join(_RELATIONS)}))?(?: (\S+))?")
 _SENTENCE = re.compile(
+    r"(?P<is_stock>\(stock\) )?"
     r"(?:\[(?P<first>[\d.]*)-(?P<last>[\d.]*)\] )?(?P<when>.+?) "
     r"(?P<verb>needs|cannot go with|must be|fails|implies|turns off) ?(?P<then>[^:(]*?)"
     r"(?P<has_fix> \(add it\))?(?P<reason>: .+)?"
@@ -75,6 +77,7 @@ class StartRule(NamedTuple):
     then: tuple[Either, ...]
     has_fix: bool
     reason: str
+    is_of_stock_scripts: bool
 
 
 def _either(text: str) -> Either:
@@ -98,6 +101,7 @@ def _parsed(sentence: str) -> StartRule:
         then=tuple(map(_either, then.split(" and "))) if then else (),
         has_fix=bool(parts["has_fix"]),
         reason=parts["reason"] or "",
+        is_of_stock_scripts=bool(parts["is_stock"]),
     )
 
 
@@ -138,8 +142,9 @@ class _Reading:
         """Return whether a setting holds, or None if that cannot be told."""
         flag, relation, operand = setting
         if operand is None:
-            is_zero = flag in _OFF_AT_ZERO and self.flags.given.get(flag) == ("0",)
-            return self.flags.has(flag) and not is_zero
+            words = self.flags.given.get(flag)
+            is_off = words == ("",) or (words == ("0",) and flag in _OFF_AT_ZERO)
+            return self.flags.has(flag) and not is_off
         values = self.values(flag)
         if values is None:
             return None
@@ -204,6 +209,8 @@ def table_problems(flags: Flags) -> Iterator[Problem]:
     """Yield each reason that the table gives the release not to start with these flags."""
     reading = _Reading(flags)
     for rule in rules_of(flags.release):
+        if rule.is_of_stock_scripts and not flags.is_whole:
+            continue
         causes = []
         for either in rule.when:
             if not (cause := reading.found(either)):

@@ -180,9 +180,7 @@ def test_a_log_gives_the_release_and_the_job_of_its_script(release):
         f"{MOE} {TP} 2 --sequence-parallel {PP} 2 {VPP} 3 {SHARDED} --manual-gc --split 9,1",
         f"{DENSE} --fp8-format hybrid --recompute-activations --save out --save-interval 10",
     ]
-    replies = ask_megatron(
-        [request(line) | {"log": True} for line in lines], release
-    )
+    replies = ask_megatron([request(line) | {"log": True} for line in lines], release)
     for line, reply in zip(lines, replies, strict=True):
         Path("pretrain.log").write_text(reply["log"])
         from_log = imported("pretrain.log")

@@ -15,6 +15,7 @@ LAYOUT, VARIANT = "--pipeline-model-parallel-layout", "--experimental-attention-
 PLAIN = (
     "--num-layers 4 --hidden-size 256 --num-attention-heads 8 --ffn-hidden-size 512 --bf16 "
     "--seq-length 256 --max-position-embeddings 256 --micro-batch-size 1 --global-batch-size 64 "
+    "--eval-interval 1000 "
     "--train-iters 100 --lr 3e-4 --mock-data --tokenizer-type NullTokenizer --vocab-size 1000 "
     "--padded-vocab-size 1024 --normalization RMSNorm --untie-embeddings-and-output-weights "
     "--hidden-dropout 0 --attention-dropout 0 --position-embedding-type rope"

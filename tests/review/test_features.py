@@ -125,7 +125,7 @@ def test_flags_become_fields_and_nothing_is_left_to_pass_on(line, release, expec
         (LLAMA, "--cuda-graph-impl local", "--cuda-graph-impl"),
         (LLAMA, "--cuda-graph-impl full_iteration", "--cuda-graph-impl"),
         (LLAMA, f"{FUSED} --cross-entropy-fusion-impl liger", FUSED),
-        (LLAMA, f"{SELECTIVE} residual_stream", "--recompute-modules"),
+        (LLAMA, f"{SELECTIVE} gdp_in_proj", "--recompute-modules"),
         (LLAMA, f"{BY_MODULE} core_attn --activation-offload-fraction 0.5", "--offload-modules"),
         (GROUPED, f"{FLEX} --moe-flex-dispatcher-backend ncclep", "--moe-token-dispatcher-type"),
     ],

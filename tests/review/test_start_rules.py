@@ -107,6 +107,26 @@ def test_an_unresolved_value_breaks_no_rule():
     assert reasons([*words, Unresolved("$ALPHA", ("ALPHA",))]) == []
 
 
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("--train-iters 9 --eval-iters 0", "--train-iters needs --eval-interval"),
+        ("--train-samples 9 --eval-interval 0", "needs --eval-interval other than 0"),
+        (
+            "--wandb-project a --wandb-exp-name b",
+            "--wandb-project needs --save or --wandb-save-dir",
+        ),
+        ("--train-data-path a --split 9,1", "--train-data-path cannot go with --split"),
+    ],
+)
+def test_what_fails_in_megatrons_own_scripts_is_named_only_for_a_whole_launch(line, reason):
+    flags = flags_of(line, "0.20.1")
+    assert list(table_problems(flags)) == []
+    flags.is_whole = True
+    [problem] = table_problems(flags)
+    assert reason in problem.text
+
+
 def test_a_missing_switch_that_changes_no_result_is_offered_as_the_fix():
     [problem] = table_problems(flags_of("--overlap-param-gather"))
     assert problem.fix == {"--overlap-grad-reduce": ()}

@@ -9,7 +9,8 @@ from configurator.cli.scripts import read_script
 GPT = (
     "--num-layers 24 --hidden-size 2048 --num-attention-heads 16 --seq-length 2048 "
     "--max-position-embeddings 2048 --micro-batch-size 2 --global-batch-size 256 --bf16 "
-    "--train-iters 5000 --lr 3e-4 --mock-data --tokenizer-type NullTokenizer --vocab-size 49999"
+    "--train-iters 5000 --lr 3e-4 --eval-interval 1000 --mock-data "
+    "--tokenizer-type NullTokenizer --vocab-size 49999"
 )
 TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 

@@ -13,7 +13,7 @@ GPT = (
     "--num-layers 8 --hidden-size 1024 --num-attention-heads 16 --seq-length 2048 "
     "--max-position-embeddings 2048 --micro-batch-size 2 --global-batch-size 256 --bf16 "
     "--train-iters 5000 --lr 3e-4 --mock-data --tokenizer-type NullTokenizer --vocab-size 49999 "
-    "NVTE_CPU_OFFLOAD_V1=1 NCCL_ALGO=Ring"
+    "--eval-interval 1000 NVTE_CPU_OFFLOAD_V1=1 NCCL_ALGO=Ring"
 )
 DENSE = (
     f"{GPT} --swiglu --normalization RMSNorm --disable-bias-linear --position-embedding-type rope "
