@@ -10,7 +10,7 @@ from configurator.recipes.hardware import cluster_with
 from configurator.review.forms.form import Form
 from configurator.review.imported import Imported, import_job
 from configurator.review.layout import gpus_of_one_replica
-from configurator.review.memory_flags import ACTIVATIONS, MemoryEffect
+from configurator.review.memory_flags import ACTIVATIONS, STATE, MemoryEffect
 
 MOST_GPUS_TRIED = 2**14
 # Some batch of a whole run is taken to have samples of a quarter of the allowed length.
@@ -28,10 +28,12 @@ def _other_counts(job: Imported) -> list[int]:
 
 
 def _fails_by_its_gpus(job: Imported, calibration: Calibration) -> bool:
-    """Return whether another number of GPUs would make the layout legal, or leave no problem."""
+    """Return whether the job's failure may be due to the number of GPUs alone."""
     fails_anyway = any(not problem.is_of_layout for problem in job.flag_problems)
     if fails_anyway or not judge_script(job, calibration).problems:
         return False
+    if job.recipe.layout.zero and not job.layout_problems:  # more GPUs would share the state
+        return True
     for gpus in _other_counts(job):
         cluster = cluster_with({"gpus": gpus}, job.recipe.cluster)
         problems, candidate = judge_script(
@@ -66,6 +68,9 @@ def with_doubts(job: Imported, calibration: Calibration) -> Imported:
             "names no number of GPUs, and the verdict depends on it: "
             f"{job.recipe.cluster.gpus} would not do. Give gpus=."
         )
+    if form.gpus_are_assumed and job.recipe.layout.zero and job.flag_problems:
+        more_gpus = MemoryEffect("more GPUs than were assumed", STATE)
+        job = replace(job, memory_effects=(*job.memory_effects, more_gpus))
     if not isinstance(form, Form):
         return job
     job = replace(job, held={**dict.fromkeys(form.lacking_axes, form.kind), **job.held})

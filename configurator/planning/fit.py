@@ -43,7 +43,9 @@ def fit_of(candidate: Candidate, effects: Sequence["MemoryEffect"]) -> Fit:
     estimate, memory_gib = candidate._estimate, candidate.recipe.cluster.rank_memory_gib
     notes = _directions(effects)
     if estimate.peak_memory_gib <= memory_gib:
-        return Fit(MAY_NOT_FIT if any(x.adds for x in effects) else FITS, notes)
+        fits_twice = 2 * estimate.peak_memory_gib <= memory_gib
+        may_overflow = any(x.has_no_limit or (x.adds and not fits_twice) for x in effects)
+        return Fit(MAY_NOT_FIT if may_overflow else FITS, notes)
     if _least_gib(estimate, effects) > memory_gib:
         return Fit(TOO_LARGE, notes)
     known = (x for x in effects if x.is_known)

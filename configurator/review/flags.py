@@ -21,7 +21,7 @@ from configurator.megatron.known_flags import (
 )
 from configurator.megatron.releases import OLDEST, at_least, series
 from configurator.review.fork import NO_FORK, Fork
-from configurator.shell.launch_line import Unresolved, Word, text_of
+from configurator.shell.launch_line import Unresolved, Word, text_of, variable_key
 
 Values = tuple[Word, ...]
 Edits = Mapping[str, Values | None]  # None removes a flag; a name without -- is a variable
@@ -186,6 +186,7 @@ class Flags:
     ) -> None:
         self.release, self.known, self.fork = release, known_flags(release), fork
         self.given, self.keys = dict(given), keys  # `keys` override flags: {"training.gbs": 8}
+        self.is_whole = False  # they are all of a launch, so a flag that is missing here is missing
         self.taken: set[str] = set()
         self.problems: list[Problem] = []
         self.notes: list[str] = []
@@ -232,11 +233,14 @@ class Flags:
             self.problems.append(Problem(f"{position} rotary is now rope", {position: ("rope",)}))
             self.retired[position], self.given[position] = self.given[position], ("rope",)
             self.meant.add(position)
-        for flag, values in self.given.items():
+        for flag, values in list(self.given.items()):
             if flag == TOKENIZER_TYPE and (not is_stock or self.peek(flag) in self.fork.tokenizers):
                 continue
             if flag in table and (fault := _fault(table[flag], values, self.release)):
-                self._faults[flag] = Problem(fault)
+                if flag in self.fork.flags:  # the fork takes more values, which are passed on
+                    self.restated[flag] = self.given.pop(flag)
+                else:
+                    self._faults[flag] = Problem(fault)
         self.problems += self._faults.values()
         for flag in [flag for flag in self.given if is_ignored(flag, self.release)]:
             self.warnings.append(f"Megatron-LM {series(self.release)} ignores {flag}.")
@@ -371,11 +375,6 @@ class Flags:
 
 def short_key(key: str) -> str:
     return re.sub(r"^(training|layout|cluster)\.(?=\w+$)", "", key.removesuffix(".folder"))
-
-
-def variable_key(name: str) -> str:
-    """How a script's variable is spelled on our command line."""
-    return name if re.fullmatch(r"[A-Z_][A-Z0-9_]*|[0-9]+", name) else f"var.{name}"
 
 
 def how_to_give(word: Unresolved, key: str = "") -> str:

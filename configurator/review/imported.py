@@ -9,6 +9,7 @@ from typing import Any
 from configurator.errors import InputError, shown
 from configurator.fields import from_mapping, merged, patched
 from configurator.layouts.software import Software
+from configurator.megatron.known_flags import RENAMED
 from configurator.megatron.releases import ENTRY_SCRIPTS, at_least
 from configurator.recipes.kernels import kernels_of
 from configurator.recipes.muon import uses_muon
@@ -34,6 +35,7 @@ from configurator.review.layout_problems import in_flags, layout_problems
 from configurator.review.logged_flags import logged_flags
 from configurator.review.memory_flags import MemoryEffect, memory_effects, unknown_effect
 from configurator.review.model import architecture_of, model_values
+from configurator.review.other_tasks import unknown_layer_flags
 from configurator.review.script_release import assumed_release, moved_script
 from configurator.review.settings import defaults_of
 from configurator.review.start_rules import check_start, software_of
@@ -85,6 +87,7 @@ class Imported:
     unmodelled: tuple[str, ...]  # the passed flags that change memory or speed
     memory_effects: tuple[MemoryEffect, ...]  # what its estimate leaves out
     uncovered: tuple[str, ...]  # the flags and settings whose rules are not known
+    unknown_layers: tuple[str, ...]  # the flags by which it may build another model than we read
     overridden: Recipe | None = None  # what a stored `recipe` becomes through its extra_args
 
     @property
@@ -132,9 +135,10 @@ def _flags_of(script: Script, edits: Edits) -> tuple[Flags, dict[str, str]]:
     # Edits of flags that it has come first, since they may fix a spelling.
     given = edited(given, {x: edits[x] for x in edits if x in given})
     flags = Flags(given, _flat(keys), release, script.fork)
+    flags.is_whole = launched.kind == "script" and bool(launched.entry_point)
     if assumption:
         flags.notes.append(assumption)
-    is_stock = _script_name(launched) in ("", *_STOCK_SCRIPTS)
+    is_stock = _is_stock(launched)
     extra = script.stored.launch.extra_args if script.stored else ()
     own_script = (
         "" if is_stock or script.stored else text_of(launched.entry_point or "").strip("\"'")
@@ -188,6 +192,10 @@ def _script_name(launched: Launched) -> str:
     return name if name.endswith(".py") or isinstance(launched.entry_point, str) else ""
 
 
+def _is_stock(launched: Launched) -> bool:
+    return _script_name(launched) in ("", *_STOCK_SCRIPTS)
+
+
 def _telling_name(script: Script) -> str:
     """Return the entry script's name, as a sign of what is trained, or a stored recipe's."""
     if script.stored and script.stored.launch.entrypoint:
@@ -228,7 +236,7 @@ def _recipe(flags: Flags, script: Script, env: Mapping[str, str]) -> tuple[Recip
     if script.stored:
         training |= stored_start(flags, script.stored.training)
     if flags.unknown:
-        raise unknown_values(flags.unknown)
+        raise unknown_values([*flags.unknown, *script.launched.unread_sources])
     longest = max(training["seq"], training.get("decoder_seq", 0))
     if longest > model["max_positions"]:
         is_free = at_least(flags.release, "0.21") and model["position"] != "learned"
@@ -299,7 +307,10 @@ def _bug_warnings(
 
 def _uncovered(flags: Flags, script: Script) -> tuple[str, ...]:
     foreign = (flag for flag in flags.given if flag not in flags.known)
-    return (*uncovered_flags(flags), *foreign, *script.launched.unread)
+    changed = (flag for flag in flags.restated if flag in flags.fork.flags)
+    # A script of the user's own may still take a flag that Megatron has retired.
+    retired = () if _is_stock(script.launched) else (x for x in flags.retired if x in RENAMED)
+    return (*uncovered_flags(flags), *foreign, *changed, *retired, *script.launched.unread)
 
 
 def import_job(script: Script, edits: Edits | None = None) -> Imported:
@@ -350,5 +361,6 @@ def import_job(script: Script, edits: Edits | None = None) -> Imported:
             *map(unknown_effect, script.launched.unread),
         ),
         uncovered=() if script.launched.kind == "log" else _uncovered(flags, script),
+        unknown_layers=() if script.stored else tuple(unknown_layer_flags(flags)),
         bug_warnings=tuple(_bug_warnings(flags, script, recipe, ours)),
     )

@@ -39,16 +39,19 @@ _SAVE = {
 }
 _ADD = """
     --cuda-graph-impl --enable-cuda-graph --external-cuda-graph --optimizer-cuda-graph
-    --num-distributed-optimizer-instances --expert-num-distributed-optimizer-instances
     --fp32-residual-connection --no-bias-swiglu-fusion --no-bias-gelu-fusion --disable-jit-fuser
-    --disable-mamba-mem-eff-path --dsa-fwd-use-dense-attn --defer-embedding-wgrad-compute
+    --disable-mamba-mem-eff-path --dsa-fwd-use-dense-attn
     --overlap-moe-expert-parallel-comm --overlap-dispatch-backward-with-experts-wgrad
-    --moe-shared-expert-overlap --moe-pad-expert-input-to-capacity --moe-router-force-biased
+    --moe-shared-expert-overlap
     --moe-hybridep-pad-uneven-dispatch-inputs --moe-use-upcycling --no-fp8-wgrad
     --keep-fp8-transpose-cache --keep-mtp-in-bf16 --fsdp-double-buffer --use-nccl-ub
     --megatron-fsdp-max-pool-double-buffer --torch-fsdp2-no-reshard-after-forward
     --ddp-reduce-scatter-with-fp32-accumulation --symmetric-ar-type
     --ddp-param-name-patterns-for-fp32-local-accumulation --first-last-layers-bf16
+"""
+_MULTIPLY = """
+    --num-distributed-optimizer-instances --expert-num-distributed-optimizer-instances
+    --defer-embedding-wgrad-compute --moe-pad-expert-input-to-capacity --moe-router-force-biased
 """
 _SAVE_OR_ADD = {
     ACTIVATIONS: """
@@ -76,14 +79,16 @@ class MemoryEffect(NamedTuple):
     cause: str  # a flag, or a setting of another kind of file
     saves_from: tuple[str, ...] = ()
     adds: bool = False
+    has_no_limit: bool = False  # otherwise it adds at most one more copy of what is counted
     is_known: bool = True  # otherwise we know nothing of it, and it may do either
 
 
 EFFECTS = {
     **{x: MemoryEffect(x, items) for items, names in _SAVE.items() for x in names.split()},
     **{x: MemoryEffect(x, adds=True) for x in _ADD.split()},
+    **{x: MemoryEffect(x, adds=True, has_no_limit=True) for x in _MULTIPLY.split()},
     **{
-        x: MemoryEffect(x, items, adds=True)
+        x: MemoryEffect(x, items, adds=True, has_no_limit=items != ACTIVATIONS)
         for items, names in _SAVE_OR_ADD.items()
         for x in names.split()
     },
@@ -91,7 +96,7 @@ EFFECTS = {
 
 
 def unknown_effect(cause: str) -> MemoryEffect:
-    return MemoryEffect(cause, ANYTHING, adds=True, is_known=False)
+    return MemoryEffect(cause, ANYTHING, adds=True, has_no_limit=True, is_known=False)
 
 
 def _is_idle(flag: str, flags: Flags, recipe: Recipe) -> bool:
@@ -120,15 +125,18 @@ def memory_effects(
     """Yield what the estimate leaves out. It covers the flags `ours`, and not those `passed`."""
     legacy = {x: () for x in ("--use-legacy-models",) if x in flags}  # recipes do not carry it
     for flag, values in {**passed, **legacy}.items():
-        is_set = flag in flags.known and values != (flags.known[flag].default,)
+        is_megatrons = flag in flags.known and flag not in flags.fork.flags
+        is_set = is_megatrons and values != (flags.known[flag].default,)
         if flag in EFFECTS and is_set and not _is_idle(flag, flags, recipe):
             yield EFFECTS[flag]
     for flag in _ASSUMED:
         if flag in ours and not flags.has(flag):
             yield MemoryEffect(f"the lack of {flag}", adds=True)
-    for flag in (flag for flag in flags.given if flag not in flags.known):
+    changed = [flag for flag in passed if flag in flags.fork.flags and flag in flags.known]
+    for flag in [*(flag for flag in flags.given if flag not in flags.known), *changed]:
         memory = flags.fork.flags[flag].memory if flag in flags.fork.flags else None
         if memory is None:
             yield EFFECTS.get(flag) or unknown_effect(flag)
         elif memory != "same":
-            yield MemoryEffect(flag, () if memory == "more" else ANYTHING, adds=memory != "less")
+            adds = memory != "less"
+            yield MemoryEffect(flag, () if memory == "more" else ANYTHING, adds, has_no_limit=adds)

@@ -25,6 +25,10 @@ _USUAL_VOCABS = {
     "Llama2Tokenizer": 32000,
     "Llama3Tokenizer": 128256,
 }
+_USUAL_WORDS = {
+    *("tokenizer", "tok", "model", "vocab", "encoder", "json", "txt", "bpe", "spm", "spiece"),
+    *("gpt", "bert", "base", "large", "uncased", "cased", "llama"),
+}
 _VOCABS_BY_NAME = {  # the first that matches
     r"llama[-_]?3": 128256,
     r"llama[-_]?2|mistral[-_]7b[-_]v0\.[12]|mixtral[-_]8x7b": 32000,
@@ -83,6 +87,14 @@ def _names_tokenizer(flags: Flags) -> bool:
     return TOKENIZER_TYPE in flags or "--vocab-file" in flags
 
 
+def _has_usual_files(flags: Flags) -> bool:
+    """Return whether the tokenizer's files are not named after another tokenizer."""
+    paths = (x for flag in ("--tokenizer-model", "--vocab-file") for x in flags.given.get(flag, ()))
+    names = (text_of(path).rpartition("/")[2].lower() for path in paths)
+    words = (re.findall(r"[a-z]{3,}|\d{2,}", name) for name in names if "$" not in name)
+    return all(map(_USUAL_WORDS.issuperset, words))
+
+
 def _tokenizer_vocab(flags: Flags, architecture: str) -> tuple[int | None, str]:
     """Return the vocabulary, and where it is a guess, what the guess rests on."""
     kind = tokenizer_type(flags, architecture)
@@ -105,7 +117,7 @@ def _tokenizer_vocab(flags: Flags, architecture: str) -> tuple[int | None, str]:
     for pattern, size in _VOCABS_BY_NAME.items():
         if re.search(pattern, name):
             return size, "going by the name of --tokenizer-model"
-    if kind in _USUAL_VOCABS:
+    if kind in _USUAL_VOCABS and _has_usual_files(flags):
         return _USUAL_VOCABS[kind] + extra, f"as is usual for {kind}"
     return None, ""
 

@@ -1,4 +1,4 @@
-"""Jobs that take Megatron's flags and do something else than train all of a language model."""
+"""Signs that a job with Megatron's flags does not train the model that they describe."""
 
 import re
 from pathlib import PurePosixPath
@@ -25,6 +25,15 @@ _SIGNS = {
 _PARSED_SIGNS = re.compile(r"--(img-[hw]|patch-dim|vision-|dino-|grpo-|rl-|langrl-)")
 
 
+# Words in the flags by which forks shape a model, or take its shape from elsewhere.
+_OF_LAYERS = re.compile(
+    r"[-_](experts?|heads?|dim|layers?|ffn|mamba|gdn|granularity|bridge|hf[-_](config|model)"
+    r"|model[-_](name|type|size|config))(?![a-z])"
+)
+_NAMES_A_MODEL = re.compile(r"--[\w-]*model[-_](name|type|family)")
+_MEGATRONS_SPECS = ("local", "megatron.")
+
+
 def _task_of(name: str) -> str | None:
     words = re.sub(r"[\W_]+", "-", name[:200].lower())
     return next((x for x, sign in _SIGNS.items() if re.search(rf"\b({sign})\b", words)), None)
@@ -44,6 +53,9 @@ def other_tasks(flags: Flags, own_script: str) -> dict[str, str]:
         and values not in (("0",), ("false",), ("False",))
     ]
     tasks = {_task_of(flag): flag for flag in reversed(signs)}
+    for flag in filter(_NAMES_A_MODEL.fullmatch, signs):
+        name = " ".join(flags.words(flag))
+        tasks[_task_of(name)] = f"{flag} {name}"
     tasks.pop("inference", None)  # training jobs sample text, too
     script = PurePosixPath(own_script)
     if not tasks.keys() - {None}:
@@ -51,3 +63,11 @@ def other_tasks(flags: Flags, own_script: str) -> dict[str, str]:
         if _task_of(script.parent.name) in ("a vision model", "reinforcement learning"):
             tasks[_task_of(script.parent.name)] = f"{script.parent.name}/{script.name}"
     return {task: sign for task, sign in tasks.items() if task}
+
+
+def unknown_layer_flags(flags: Flags) -> list[str]:
+    """Return the undeclared flags that may give the model layers which we do not see."""
+    found = [flag for flag in flags.given if flag not in flags.known and _OF_LAYERS.search(flag)]
+    if "--spec" in flags and not flags.peek("--spec").startswith(_MEGATRONS_SPECS):
+        found.append("--spec")
+    return [flag for flag in found if flag not in flags.fork.flags]

@@ -56,12 +56,14 @@ def speed_ups_for(job: Imported) -> list[str]:
         lacking = [x for x in lacking if x not in ("fused_attention", "tp_overlap")]
     # No other implementation reads the legacy one's checkpoints, and fused kernels take no mask.
     is_masked = "--reset-attention-mask" in job.flags and not own.fused_attention
-    if "--use-legacy-models" in job.flags or is_masked:
+    has_own_layers = "--use-legacy-models" in job.flags or "--spec" in job.script.fork.flags
+    if has_own_layers or is_masked:
         lacking = [x for x in lacking if x == "dp_overlap"]
     # Below this size, leaving the mask out is not worth a line of advice.
     mask_is_large = job.recipe.training.seq**2 > _SMALL_MASK_BYTES
     if own.dense_mask and mask_is_large and not is_masked:
         lacking.append("dense_mask")
+    lacking = [x for x in lacking if x not in job.held]
     return [*lacking, REBALANCE] if job.recipe.layout.pp > 1 else lacking
 
 
@@ -97,6 +99,7 @@ def without_broken_features(job: Imported) -> Edits:
 def held_axes(job: Imported, works: bool) -> set[str]:
     """Return the axes that no proposal may change."""
     held = _held_features(job) | set(job.held if not job.layout_problems else ())
+    held -= set(_SPEED_UPS)
     balancing = job.flags.get("--moe-router-load-balancing-type", ("aux_loss",))
     by_micro_batch = "aux_loss" in balancing or "--moe-expert-capacity-factor" in job.flags
     if works and job.recipe.model.experts and by_micro_batch:  # the router would learn otherwise

@@ -75,7 +75,7 @@ def _of_every_release(flags: Flags, script_name: str, own_script: str) -> dict[s
         for flag in names
         if flags.given.get(flag, ("0",)) not in _ZERO
     }
-    found = {**other_tasks(flags, own_script), **found}
+    found = found or other_tasks(flags, own_script)
     if (position := flags.peek("--position-embedding-type")) not in (
         "",
         "rotary",

@@ -33,6 +33,8 @@ class Shell(Flow):
         self._files = Files(path, self.budget)
         self._builtins = Builtins(variables, self.words)
         self._wrappers: tuple[str, ...] = ()  # srun and the like, around the shell that we are in
+        self.unread_sources: dict[str, None] = {}
+        self.unknown_commands: dict[str, None] = {}  # the gaps that stood for a whole program
         self._substituted: Status = True  # the status of the last $(...)
         variables.script_path = str(path.absolute())
         variables.state.variables["BASH_SOURCE"] = variables.script_path
@@ -232,7 +234,8 @@ class Shell(Flow):
         if not (file := self._file(name)):
             if not _SETS_UP_PYTHON.search(name):
                 missed = f"{shown(self.gaps.written(name))}, sourced at {self.place}, was not read"
-                self.notes[f"{missed}: it is not a text file in the script's folder."] = None
+                note = f"{missed}: it is not a text file in the script's folder."
+                self.notes[note] = self.unread_sources[note] = None
             return True
         state = self.variables.state
         own_arguments = state.arguments, state.shifted
@@ -281,6 +284,8 @@ class Shell(Flow):
             known = {k: v for k, v in env.items() if isinstance(v, str) and not GAP.search(v)}
             command = (*self._wrappers, *swift_size_words(words, env), *words)
             self.starts.append(Start(command, known, self.place, self.doubts))
+        elif GAP.fullmatch(words[0]):
+            self.unknown_commands[words[0]] = None
         return ""
 
     def _child(self, before: list[str], code: str, arguments: list[str], path: str = "") -> Status:

@@ -52,6 +52,7 @@ class Launched:
     gpus_are_assumed: bool = False  # neither the file nor a key gives their number
     env: Mapping[str, str] = field(default_factory=dict)  # what the script passes to the job
     notes: tuple[str, ...] = ()  # what was assumed, in whole sentences
+    unread_sources: tuple[str, ...] = ()  # the notes on sourced files that were not found
     unread: tuple[str, ...] = ()  # settings that have no flag, and may change memory or legality
 
 
@@ -66,6 +67,11 @@ class Start(NamedTuple):
 
 def text_of(word: Word) -> str:
     return word if isinstance(word, str) else word.text
+
+
+def variable_key(name: str) -> str:
+    """Return how a script's variable is spelled on our command line."""
+    return name if re.fullmatch(r"[A-Z_][A-Z0-9_]*|[0-9]+", name) else f"var.{name}"
 
 
 def _flag(word: Word) -> str:

@@ -9,7 +9,14 @@ from configurator.errors import InputError, shown
 from configurator.shell import launch_line
 from configurator.shell.allocation import pbs_as_sbatch_words, sbatch_words
 from configurator.shell.commands import Shell
-from configurator.shell.launch_line import Launched, NoLaunchFound, Start, Unresolved, Word
+from configurator.shell.launch_line import (
+    Launched,
+    NoLaunchFound,
+    Start,
+    Unresolved,
+    Word,
+    variable_key,
+)
 from configurator.shell.state import GAP, Budget
 from configurator.shell.syntax import Unclosed
 from configurator.shell.variables import Variables
@@ -71,6 +78,9 @@ def _read(path: Path, text: str, given: Mapping[str, str]) -> tuple[Launched, Wo
         commands.setdefault(tuple(map(shell.gaps.word, start.words)), start)
     if not commands:
         hints = "".join(f" {note}" for note in list(shell.notes)[:3])
+        if names := shell.gaps.names("".join(shell.unknown_commands))[:5]:
+            keys = " ".join(f"{variable_key(name)}=" for name in names)
+            hints = f" Some of its commands are unknown without {keys}.{hints}"
         raise NoLaunchFound(
             f"{path}: starts no command with Megatron's flags, such as --num-layers.{hints}"
         )
@@ -90,6 +100,7 @@ def _read(path: Path, text: str, given: Mapping[str, str]) -> tuple[Launched, Wo
             f"and the first at {start.place} was read."
         )
     launched = replace(launched, notes=tuple(dict.fromkeys(notes))[:20])
+    launched = replace(launched, unread_sources=tuple(shell.unread_sources)[:3])
     return launched, launch_line.flag_value(command[: -len(used) or None], "--node-rank")
 
 

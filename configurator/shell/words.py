@@ -179,6 +179,8 @@ class Words:
         every = name if name in ("@", "*") else subscript if subscript in ("@", "*") else ""
         value = variables.get(name)
         if every:
+            if isinstance(value, str) and value == variables.given.get(name):
+                value = Array.of(value.split())  # the command line has no other way to give one
             values = values_of(value)
             if prefix == "!":
                 values = list(value.items) if isinstance(value, Array) else ["0"] * len(values)

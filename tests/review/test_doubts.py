@@ -76,7 +76,8 @@ def test_a_job_that_ran_with_a_capacity_factor_may_fit(configure):
         (f"{GPT} --mlp-chunks-for-training 1", "fits", None),
         (f"{GPT} --no-bias-swiglu-fusion --moe-expert-capacity-factor 2", "fits", None),
         (f"{GPT} --mlp-chunks-for-training 4", "fits", "less"),
-        (f"{GPT} --fp32-residual-connection", "may not fit", "more"),
+        (f"{GPT} --fp32-residual-connection", "fits", "more"),
+        (f"{GPT} --fp32-residual-connection --micro-batch-size 8", "may not fit", "more"),
         (f"{GPT} --house-kernel", "may not fit", "more or less"),
         (f"{MANY_ACTIVATIONS} --mlp-chunks-for-training 4", "may fit", "less"),
         (f"{MANY_ACTIVATIONS} --fp32-residual-connection", "does not fit", "more"),
@@ -161,6 +162,7 @@ def test_another_task_gets_no_verdict(configure, name, task):
         ("--freeze_ViT", "gpt", "a vision model"),
         ("--img-h 336", "mine", "a vision model"),
         ("--dpo-beta 0.1", "mine", "preference training"),
+        ("--model-name qwen2_5-vl-32b", "mine", "a vision model"),
         ("", "qwen_vl", "a vision model"),
         ("--audio-encoder whisper", "mine", "an audio model"),
     ],
@@ -199,3 +201,51 @@ def test_the_vocabulary_of_an_unknown_tokenizer_is_asked_for(flags):
 
 def test_a_stated_vocabulary_beats_a_tokenizer_that_nobody_named():
     assert imported(write_script(f"{NO_TOKENIZER} --vocab-size 99000")).recipe.model.vocab == 99000
+
+
+def test_a_tokenizer_of_another_name_does_not_get_llamas_vocabulary():
+    flags = f"{NO_TOKENIZER} --tokenizer-type Llama2Tokenizer --tokenizer-model $ROOT/"
+    assert imported(write_script(f"{flags}tokenizer.model")).recipe.model.vocab == 32000
+    with pytest.raises(InputError, match=r"give model\.vocab="):
+        imported(write_script(f"{flags}house-100k.model"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "entry", "code"),
+    [
+        ("--num-shared-experts 2", "mine", 2),
+        ("--spec house.layers layer_spec", "gpt", 2),
+        ("--qk-nope-head-dim 128", "gpt", 1),
+    ],
+)
+def test_a_model_that_a_fork_may_shape_gets_no_figures(configure, flags, entry, code):
+    found, result = checked(configure, write_script(f"{GPT} {flags}", entry=entry))
+    assert (found, "step_seconds" in result, "change" in result) == (code, False, False)
+    assert f"which model it trains, because of {flags.split()[0]}." in result["problems"][-1]
+
+
+def test_a_retired_flag_beside_a_script_of_ones_own_is_not_covered():
+    job = imported(write_script(f"{GPT} --data-impl mmap", entry="mine"))
+    assert (job.problems, job.uncovered) == ([], ("--data-impl",))
+
+
+def test_a_lack_of_memory_on_a_guessed_number_of_gpus_is_asked_about(configure):
+    Path("flags.txt").write_text(f"{MUCH_STATE} --micro-batch-size 16 --use-distributed-optimizer")
+    code, _, err = configure("check flags.txt")
+    assert (code, "Give gpus=" in err) == (2, True)
+
+
+def test_a_question_names_the_file_that_could_not_be_sourced():
+    script = write_script('"${FLAGS[@]}"', head="source /site/model.sh")
+    with pytest.raises(InputError, match=r"(?s)give FLAGS=.*/site/model\.sh, sourced at line 3"):
+        imported(script)
+    assert imported(script, f"FLAGS={GPT}").recipe.model.layers == 24
+
+
+def test_a_command_that_an_undecided_condition_hides_is_asked_for():
+    Path("run.sh").write_text(
+        f'APP="python pretrain_gpt.py {GPT}"\n'
+        'if [ $tool = a ]; then APP+=" --profile"; else APP="profiler $APP"; fi\n$APP\n'
+    )
+    with pytest.raises(InputError, match=r"unknown without var\.tool="):
+        imported("run.sh")

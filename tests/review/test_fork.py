@@ -53,6 +53,13 @@ def test_what_is_declared_is_read():
         imported(write_script(f"{GPT} --site-quiet $MORE"), fork())
 
 
+def test_a_fork_may_give_one_of_megatrons_flags_more_values():
+    flags, declared = f"{GPT} --optimizer ademamix", "flags: {--optimizer: {memory: more}}"
+    job = imported(write_script(flags), fork(declared))
+    assert (job.problems, job.uncovered) == ([], ("--optimizer",))
+    assert fit(flags, fork(declared)).verdict == "may not fit"
+
+
 def test_a_flag_changes_memory_only_as_declared():
     assert fit(f"{MANY_ACTIVATIONS} --site-launcher mpi", fork()).verdict == "does not fit"
     found = fit(f"{MANY_ACTIVATIONS} --chunked-loss", fork())

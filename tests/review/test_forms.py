@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from configurator.cli.doubts import with_doubts
+from configurator.cost.calibration import shipped_calibration
 from configurator.errors import InputError
 from configurator.fields import merged
 from configurator.files.recipe_file import read_recipe
@@ -14,6 +16,7 @@ from configurator.recipes.hardware import cluster_with
 from configurator.review.forms.files import form_of
 from configurator.review.forms.form import spelling_of
 from configurator.review.imported import Script, import_job
+from configurator.review.proposals import speed_ups_for
 from configurator.review.source import read_launched
 from configurator.sizing.counts import parameters
 from tests.support.launch_scripts import GPT
@@ -329,3 +332,16 @@ def test_swifts_reinforcement_learning_is_recognised():
     Path("grpo.sh").write_text(SWIFT.replace("sft", "rlhf --rlhf_type grpo"))
     with pytest.raises(InputError, match="reinforcement learning"):
         imported("grpo.sh")
+
+
+def test_nemo_without_a_number_of_nodes_is_asked_for_its_gpus(configure):
+    code, result = checked(configure, written("nemo.yaml", trainer={"num_nodes": None}))
+    assert (code, "give gpus=" in result["problems"][0]) == (2, True)
+
+
+@pytest.mark.slow
+def test_swift_is_not_told_to_overlap_tp_whose_buffers_have_a_fixed_size(configure):
+    flags = f"--{TP} 4 --sequence_parallel true --packing true --max_length 8192"
+    job = with_doubts(imported(swift(flags)), shipped_calibration())
+    assert speed_ups_for(job) == ["dp_overlap"]
+    assert checked(configure, "sft.sh")[0] == 0

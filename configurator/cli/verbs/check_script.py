@@ -125,6 +125,8 @@ def _notes(job: Imported, candidate: Candidate | None, fit: Fit | None) -> list[
     if job.uncovered:
         notes.append(f"The verdict does not cover {listed(job.uncovered)}: we lack their rules.")
     if candidate and fit:
+        if fit.verdict == MAY_FIT and job.problems:
+            notes.append("The estimate is too large for the GPU.")
         notes += [*fit.notes, *hardware_notes(candidate)]
         if fit.verdict == TOO_LARGE and _misses_narrowly(candidate):
             notes.append("It misses by less than the memory model's error, so it may just fit.")
@@ -133,15 +135,31 @@ def _notes(job: Imported, candidate: Candidate | None, fit: Fit | None) -> list[
     return notes
 
 
+def _without_figures(file: str, job: Imported) -> tuple[dict[str, Any], str]:
+    """Return the result for a job whose model we may have misread: only its flags are judged."""
+    doubt = (
+        f"cannot tell which model it trains, because of {listed(job.unknown_layers)}. If the "
+        "other flags describe it, declare these in a file and give it as fork=FILE"
+    )
+    problems = [*(problem.text for problem in job.flag_problems), doubt]
+    status = "failed" if job.flag_problems else "unreadable"
+    text = "\n".join(f"{shown(file, 200)}: {problem}." for problem in problems)
+    return {"file": file, "status": status, "problems": problems}, text
+
+
 def check_script(
     file: str, job: Imported, settings: Sequence[Setting], calibration: Calibration
 ) -> tuple[dict[str, Any], str]:
     """Check a script, and return the result as data and as text."""
+    if job.unknown_layers:
+        return _without_figures(file, job)
     problems, candidate = judge_script(job, calibration)
     fits = candidate is not None and len(problems) == len(job.flag_problems)
     fit = fit_of(candidate, job.memory_effects) if candidate else None
     if fit and fit.verdict == MAY_FIT:
         problems = job.problems
+    elif candidate and _misses_narrowly(candidate):
+        problems[-1] = problems[-1].replace("does not fit", "probably does not fit")
     status = "failed" if problems else "ok"
     if fit and fit.needs_unknown_flags and not problems:
         status, problems = "unreadable", [_CANNOT_TELL]

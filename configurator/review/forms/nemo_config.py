@@ -202,7 +202,9 @@ def _tokenizer(fields: Fields, tokenizer: Mapping[str, Any]) -> None:
 
 def _count(trainer: Mapping[str, Any], name: str) -> int | Unresolved | None:
     """Return the number of nodes or devices. Lightning also takes a list of devices, or all."""
-    value = trainer.get(name, 1 if name == "num_nodes" else None)
+    value = trainer.get(name)
+    if name == "num_nodes" and value is None:  # such files get it from their launcher
+        return Unresolved("trainer.num_nodes", ())
     if isinstance(value, Unresolved):
         return value
     if isinstance(value, list):

@@ -251,7 +251,8 @@ def read_swift_command(
         env=launched.env,
         notes=(*launched.notes, *shape.notes),
         length_limit=_length(fields),
-        lacking_axes=("ep_overlap", "cuda_graphs", "activation_offload"),
+        # The buffers of tp overlap have a fixed size, and ms-swift's batches do not.
+        lacking_axes=("ep_overlap", "cuda_graphs", "activation_offload", "tp_overlap"),
     )
     spelling = Spelling("ms-swift", _key_of, is_yaml=False, keys=keys)
     return translated(fields, spelling, form, release, shape.words)
