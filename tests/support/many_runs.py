@@ -1,8 +1,10 @@
 """Many training runs in one start of the ranks, since start-up takes longer than a tiny run."""
 
-import json
+import pickle
 from pathlib import Path
 
+from configurator.cli.arguments import parse_arguments
+from configurator.cli.verbs import train
 from configurator.files.recipe_file import recipe_text
 from configurator.train import supervisor
 from tests.support.megatron_wheels import python_path
@@ -33,8 +35,8 @@ class Runs:
     def start(self):
         """In order of their number of ranks; within that, in the order in which they were added."""
         for ranks, commands in sorted(self.waiting.items()):
-            file = self.folder / "commands.json"
-            file.write_text(json.dumps(commands))
+            file = self.folder / "jobs.pickle"
+            file.write_bytes(pickle.dumps([train._read(parse_arguments(x)) for x in commands]))
             command = [warm_python(), RANK_SCRIPT, str(file), *self.setups]
             if self.release:
                 command = ["env", f"PYTHONPATH={python_path(self.release)}", *command]

@@ -1,6 +1,6 @@
-"""One rank of many_runs.py: many_runs_rank.py COMMANDS.json [SETUP...]"""
+"""One rank of many_runs.py: many_runs_rank.py JOBS.pickle [SETUP...]"""
 
-import json
+import pickle
 import sys
 import threading
 from collections import Counter
@@ -13,12 +13,10 @@ from configurator.train import supervisor
 
 
 def main():
-    from configurator.cli.arguments import parse_arguments
-    from configurator.cli.verbs import train
     from configurator.train import rank
     from configurator.train.session import session_of
 
-    jobs = [train._read(parse_arguments(x)) for x in json.loads(Path(sys.argv[1]).read_text())]
+    jobs = pickle.loads(Path(sys.argv[1]).read_bytes())
     with supervisor.as_rank(), rank.process_group(recipe_for("gpt3_tiny", 1, "cpu")):
         import rank_setups
         import torch
@@ -26,6 +24,7 @@ def main():
 
         from configurator.train.loop import Trainer
 
+        rank_setups.without_loader_workers()
         for name in sys.argv[2:]:
             getattr(rank_setups, name)()
         # Megatron forgets its groups, and each keeps threads that would soon swamp the cores.

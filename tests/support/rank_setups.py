@@ -22,12 +22,14 @@ from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.moe.token_dispatcher import MoEAllGatherTokenDispatcher
+from torch.utils.data import DataLoader
 
 from configurator.errors import ConfiguratorError
 from configurator.files.checkpoint_folders import saved_steps
 from configurator.train import (
     checkpoints,
     layer_specs,
+    loading,
     loop,
     optimization,
     transformer_config,
@@ -45,6 +47,19 @@ def forget_balance_losses():
         moe_utils.get_moe_layer_wise_logging_tracker().clear()
     else:
         destroy_moe_metrics_tracker()
+
+
+def without_loader_workers():
+    """Read the samples in the rank itself. Forking the workers takes a sixth of a tiny run."""
+
+    def loader(*args, **kwargs):
+        return DataLoader(*args, **kwargs | {"num_workers": 0, "multiprocessing_context": None})
+
+    loading.DataLoader = loader
+
+
+def with_loader_workers():
+    loading.DataLoader = DataLoader
 
 
 def small_buckets():

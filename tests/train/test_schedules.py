@@ -46,7 +46,7 @@ def saved(runs, step, name="trunk"):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    runs = Runs(tmp_path_factory.mktemp("schedules"))
+    runs = Runs(tmp_path_factory.mktemp("schedules"), "with_loader_workers")
     quiet = "checkpoints.every_steps=100"
     runs.add("trunk", TRUNK)
     runs.add("resumed", TRUNK, f"resume={saved(runs, 2)}", "steps=10", quiet)

@@ -26,6 +26,7 @@ _SERVER_ENV = {
     # Keep freed memory: tensors would otherwise be mapped, faulted in and unmapped at every step.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "THP_MEM_ALLOC_ENABLE": "1",  # torch then asks for huge pages for large tensors
 }
 _PROGRAMS = {"python": "", "configure": "-m configurator", "torchrun": "-m torch.distributed.run"}
 

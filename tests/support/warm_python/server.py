@@ -97,7 +97,11 @@ def take_over(streams, env, folder):
         os.dup2(stream, number)
         os.close(stream)
     sys.stdin = io.TextIOWrapper(io.BufferedReader(io.FileIO(0, closefd=False)))
-    sys.stdout = io.TextIOWrapper(io.FileIO(1, "w", closefd=False), write_through=True)
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(io.FileIO(number, "w", closefd=False), errors=errors, write_through=True)
+        for number, errors in ((1, "strict"), (2, "backslashreplace"))
+    )
+    sys.__stdin__, sys.__stdout__, sys.__stderr__ = sys.stdin, sys.stdout, sys.stderr
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)
@@ -148,6 +152,7 @@ if __name__ == "__main__":
     for name in PRELOADED:
         importlib.import_module(name)
     gc.freeze()  # a collection would write to every object, and so copy every page
+    gc.set_threshold(50_000)
     gc.enable()
     streams, words, env, folder = serve(socket.socket(fileno=int(sys.argv[1])))
     take_over(streams, env, folder)
