@@ -1,4 +1,4 @@
-"""Megatron's rules on the parts that a plain transformer lacks.
+"""Megatron's rules on latent and sparse attention, the delta net, experts and prediction layers.
 
 Its validation makes only some of these checks. The others fail when the model is built, or in the
 first step.

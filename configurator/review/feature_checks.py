@@ -1,4 +1,4 @@
-"""Megatron's rules on the modules and graphs that flags name, whether or not a field holds them."""
+"""Megatron's rules on recomputed modules, offloaded modules, CUDA graphs and the dispatcher."""
 
 from collections.abc import Mapping, Sequence
 

@@ -103,7 +103,7 @@ def _rule(feature: _Feature, verb: str, flag: str, unless: Holds = lambda r, x: 
 
 
 def _beside_other_graphs(flags: Flags, verb: str, found: Iterable[_Feature]) -> Iterator[Rule]:
-    """Yield rules for the graphs that `cuda_graphs` does not stand for, which has its own."""
+    """Yield rules for CUDA graphs of another kind or scope than `cuda_graphs=true` selects."""
     if features.graph_kind(flags) not in ("", "none"):
         for feature in found:
             rule = _rule(feature, verb, "these CUDA graphs", lambda r, x: x.cuda_graphs > 0)

@@ -161,7 +161,7 @@ def _of_kernels(given: Given, release: str) -> Iterator[FlagRule]:
 
 
 def _of_sinks(given: Given) -> Iterator[FlagRule]:
-    """Yield a rule of Transformer Engine's: its other exchanges over cp have no sinks."""
+    """Yield Transformer Engine's rule that attention sinks with cp need the a2a exchange."""
     flag, exchange = "--softmax-type", "--cp-comm-type"
     if given.get(flag) in (("learnable",), ("off-by-one",)) and given.get(exchange) != ("a2a",):
         reason = f"with attention sinks, cp={{cp}} needs {exchange} a2a"

@@ -172,7 +172,7 @@ def _recompute(flags: Flags, chunks: ChunkLayers, *, is_hybrid: bool) -> tuple[s
 
 
 def gpus_of_one_replica(layout: Layout) -> int:
-    """The layout runs on multiples of this."""
+    """Return the fewest GPUs that the layout runs on. It also runs on their multiples."""
     return layout.pp * math.lcm(layout.tp * layout.cp, layout.ep * layout.etp)
 
 

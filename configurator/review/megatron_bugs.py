@@ -116,7 +116,7 @@ def check_prediction_layers(flags: Flags, recipe: Recipe) -> None:
 
 
 def check_t5_recompute(flags: Flags, recipe: Recipe) -> None:
-    """Refuse T5's recomputation, which saves only tensors: cross attention has a pair of masks."""
+    """Refuse recomputation in T5: it saves only tensors, and cross attention passes a tuple."""
     recompute = recipe.layout.recompute
     has_pair = recipe.model.decoder_layers and flags.peek("--transformer-impl") != "local"
     # Whole layers in fp8 are recomputed by Transformer Engine, which takes any argument.

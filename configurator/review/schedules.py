@@ -38,7 +38,7 @@ class _Batches(NamedTuple):
         return sum(x.steps for x in phases_of(self.growth or ((0, self.gbs),), self.seq, tokens))
 
     def steps(self, samples: int) -> int:
-        """Megatron-LM rounds down under one batch, and up under a schedule."""
+        """Return the steps for these samples: rounded down, or up under a batch schedule."""
         return self.steps_for(samples * self.seq) if self.growth else samples // self.gbs
 
 

@@ -1,4 +1,4 @@
-"""The table of Megatron's settings, run backwards: from flags to the fields of a recipe."""
+"""Reads the fields of a recipe from Megatron's flags, by the table that also writes them."""
 
 from collections.abc import Iterable
 from dataclasses import MISSING, fields, is_dataclass

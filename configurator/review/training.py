@@ -52,7 +52,7 @@ def _precision(flags: Flags) -> dict[str, str]:
 
 
 def _path(flags: Flags, flag: str, key: str) -> str | None:
-    """A path that is unresolved stays out of the recipe."""
+    """Return a flag's path, or None if a key replaces it or it is unresolved."""
     flags.taken.add(flag)
     word = None if key in flags.keys else next(iter(flags.given.get(flag, ())), None)
     if isinstance(word, Unresolved):
@@ -86,7 +86,7 @@ def _sources(flags: Flags) -> list[dict[str, Any]]:
 
 
 def _tokenizer(flags: Flags, architecture: str, has_data: bool) -> str | None:
-    """Its flags are carried along where they are not those that the recipe leads to."""
+    """Return the tokenizer's path. Flags that differ from our own go to `extra_args`."""
     own = [flag for flag in flags.given if _TOKENIZER_FLAGS.match(flag)]
     words = [(flag, word) for flag in own for word in flags.given[flag]]
     unresolved = [(flag, word) for flag, word in words if isinstance(word, Unresolved)]
@@ -106,7 +106,7 @@ def _tokenizer(flags: Flags, architecture: str, has_data: bool) -> str | None:
 
 
 def _validation(flags: Flags) -> dict[str, Any]:
-    """What a recipe cannot say exactly is carried along, since the flags are only peeked at."""
+    """Return the fields of a `Validation`. Flags that they only approximate are passed on too."""
     if "--data-path" in flags and "--split" not in flags and "--split" not in flags.taken:
         flags.carry("--split", "969,30,1")
     parts = [float(x[0]) for x in _NUMBER.finditer(flags.peek("--split")[:100])]
@@ -139,7 +139,10 @@ def _checkpoints(flags: Flags) -> dict[str, Any]:
 
 
 def _carry_start(flags: Flags, start: str, folder: str | None) -> None:
-    """With --load and --finetune, a job that Slurm requeues would begin again each time."""
+    """Pass on the checkpoint that the job starts from.
+
+    --load with --finetune is replaced: a job that Slurm requeues would begin again each time.
+    """
     if start == folder:
         return
     if "--finetune" not in flags or "--pretrained-checkpoint" in flags:
