@@ -186,7 +186,7 @@ class Flags:
     ) -> None:
         self.release, self.known, self.fork = release, known_flags(release), fork
         self.given, self.keys = dict(given), keys  # `keys` override flags: {"training.gbs": 8}
-        self.is_whole = False  # they are all of a launch, so a flag that is missing here is missing
+        self.is_whole = False  # they start Megatron's own script, which adds no flags to them
         self.taken: set[str] = set()
         self.problems: list[Problem] = []
         self.notes: list[str] = []

@@ -46,6 +46,7 @@ from configurator.shell.launch_line import Launched, Unresolved, text_of
 
 _FAMILIES = {"decoder": "gpt3", "encoder": "bert", "encoder_decoder": "t5"}
 _STOCK_SCRIPTS = (*ENTRY_SCRIPTS.values(), *hybrids.STOCK_SCRIPTS)
+_REQUIRED = {"training.lr": ("--lr",), "training.tokens": ("--train-iters", "--train-samples")}
 MAX_LINES_SHOWN = 30
 _AT_MOST_1 = re.compile(r"1(\.0*)?|0?\.\d+")
 
@@ -135,7 +136,7 @@ def _flags_of(script: Script, edits: Edits) -> tuple[Flags, dict[str, str]]:
     # Edits of flags that it has come first, since they may fix a spelling.
     given = edited(given, {x: edits[x] for x in edits if x in given})
     flags = Flags(given, _flat(keys), release, script.fork)
-    flags.is_whole = launched.kind == "script" and bool(launched.entry_point)
+    flags.is_whole = launched.kind == "script" and _script_name(launched) in _STOCK_SCRIPTS
     if assumption:
         flags.notes.append(assumption)
     is_stock = _is_stock(launched)
@@ -284,6 +285,13 @@ def _typed_features(script: Script) -> Edits:
     return feature_edits(features.with_features(flags, _recipe(flags, script, env)[0]), changes)
 
 
+def _check_required(flags: Flags) -> None:
+    """Report the flags that Megatron's parser lets a job leave out, and that training needs."""
+    for key, names in _REQUIRED.items():
+        is_given = key in flags.keys or any(name in flags for name in names)
+        flags.require(is_given or not flags.is_whole, f"Megatron needs {' or '.join(names)}")
+
+
 def _loads_dense_mask(flags: Flags, recipe: Recipe) -> bool:
     """Return whether the data loader sends a whole attention mask with each micro-batch."""
     is_decoder = recipe.model.architecture == "decoder"
@@ -320,6 +328,7 @@ def import_job(script: Script, edits: Edits | None = None) -> Imported:
     if not script.passes_features:
         recipe = _with_features(flags, recipe)
     check_start(flags, recipe, env)
+    _check_required(flags)
     check_architecture(flags, recipe)
     if not script.passes_features:
         recipe, doubts = features.without_doubtful(flags, recipe)

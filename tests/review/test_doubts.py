@@ -249,3 +249,11 @@ def test_a_command_that_an_undecided_condition_hides_is_asked_for():
     )
     with pytest.raises(InputError, match=r"unknown without var\.tool="):
         imported("run.sh")
+
+
+@pytest.mark.parametrize("flag", ["--lr 3e-4", "--train-iters 5000"])
+def test_only_a_whole_launch_fails_for_lack_of_a_rate_or_a_length(flag):
+    flags = GPT.replace(flag, "")
+    assert imported(write_script(flags)).problems[0].startswith(f"Megatron needs {flag.split()[0]}")
+    Path("flags.txt").write_text(flags)
+    assert imported("flags.txt").problems == []
