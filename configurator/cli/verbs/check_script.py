@@ -107,7 +107,8 @@ def _advice(
     needs_fix = not fits or any(problem.fix for problem in job.flag_problems)
     what = "fixes the rest" if change.job.problems else "works"
     if candidate and not needs_fix:
-        what = f"is clearly faster, {candidate.step_seconds / change.candidate.step_seconds:.2f}x"
+        speed_up = candidate.step_seconds / change.candidate.step_seconds
+        what = f"is clearly faster{' once it starts' if job.problems else ''}, {speed_up:.2f}x"
     doubt = ", a tight fit" if change.candidate.tight else ""
     if fit_of(change.candidate, change.job.memory_effects).verdict == MAY_NOT_FIT:
         doubt = f", which {MAY_NOT_FIT}"
