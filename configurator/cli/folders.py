@@ -9,6 +9,7 @@ from configurator.files.reading import user_path
 from configurator.recipes.schema import Recipe
 
 DEFAULT_PARENT = Path("generated")
+SUMMARY_NAME = "summary.csv"  # of a sweep, whose jobs lie beside it
 
 
 def folder_name(text: str) -> str:
@@ -31,7 +32,9 @@ def job_folders(name: str) -> list[str]:
             break
         if is_job:
             found.append(str(Path(folder)))
-        if is_job or TUNER_LOCK_NAME in files:  # a tuner's trials are no jobs
+        if (
+            is_job and SUMMARY_NAME not in files
+        ) or TUNER_LOCK_NAME in files:  # a tuner's trials are no jobs
             subfolders.clear()
         subfolders[:] = sorted(x for x in subfolders if x[0] != "." and x != DEFAULT_PARENT.name)
     return found or [name]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from configurator.cli.arguments import Arguments
 from configurator.cli.file_headers import typed_command
+from configurator.cli.folders import SUMMARY_NAME
 from configurator.cli.output import Output
 from configurator.errors import ConfiguratorError, shown
 from configurator.files.tables import csv_text, json_text
@@ -20,7 +21,6 @@ from configurator.report.plan_text import memory_cell
 from configurator.report.tables import approximate, figure, rounded, short_count, table_text
 from configurator.sizing.counts import parameters
 
-SUMMARY_NAME = "summary.csv"
 _STATUS = {0: "ok", 1: "no plan", 2: "bad input"}
 
 

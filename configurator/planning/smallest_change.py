@@ -13,6 +13,7 @@ import numpy as np
 
 from configurator.cost.calibration import Calibration
 from configurator.planning.check import judge_script
+from configurator.planning.distinct_rows import SAFETY_PRICE
 from configurator.planning.ranking import Candidate
 from configurator.planning.script_layouts import MOST_CHANGES, ScriptSearch
 from configurator.review.flags import Edits
@@ -94,6 +95,9 @@ def _change_after(
             edits, after = with_fixes(script, {**fixes, **proposed})
             problems, candidate = judge_script(after, calibration)
             is_no_worse = set(problems) <= {problem.text for problem in job.flag_problems}
-            if candidate and is_no_worse and candidate.step_seconds <= seconds:
+            # As in a plan, giving up headroom must gain more.
+            is_riskier = candidate and candidate.tight and works and not works.tight
+            limit = seconds / (1 + SAFETY_PRICE) if is_riskier else seconds
+            if candidate and is_no_worse and candidate.step_seconds <= limit:
                 return Change(effective_edits(script, edits), after, candidate)
     return None

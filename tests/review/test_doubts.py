@@ -257,3 +257,11 @@ def test_only_a_whole_launch_fails_for_lack_of_a_rate_or_a_length(flag):
     assert imported(write_script(flags)).problems[0].startswith(f"Megatron needs {flag.split()[0]}")
     Path("flags.txt").write_text(flags)
     assert imported("flags.txt").problems == []
+
+
+@pytest.mark.slow
+def test_a_plan_that_chose_headroom_is_not_told_to_give_it_up(configure):
+    line = "model=llama3_70b gpus=256 tokens=2T tp=4 cp=1 mbs=1 top=2 engine=megatron-lm out=job"
+    best, second = configure(f"{line} format=json").json["candidates"]
+    assert second["tight"] and second["step_seconds"] * 1.055 < best["step_seconds"]
+    assert checked(configure, "job/launch.sh")[1]["change"] is None

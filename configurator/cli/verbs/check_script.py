@@ -83,7 +83,8 @@ def _job_line(job: Imported) -> str:
 
 def _without_change(job: Imported, works: bool, tie_share: float) -> str:
     if works:
-        return f"No change of layout or overlap is clearly faster (by more than {tie_share:.0%})."
+        margin = f"by more than {tie_share:.0%}, and by more still for a tight fit"
+        return f"No change of layout or overlap is clearly faster ({margin})."
     unit, gpus = gpus_of_one_replica(job.recipe.layout), job.recipe.cluster.gpus
     hint = f"Its layout takes a multiple of {unit}: try gpus={unit}." if gpus % unit else ""
     return f"No change of flags was found that works on {gpus} GPUs. {hint or 'Try more of them.'}"
