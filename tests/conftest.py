@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -17,6 +18,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # cores cost a quarter of the ranks' time. Under this policy, which is inherited, it waits its turn.
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+gc.set_threshold(50_000)  # plans make many small objects and few cycles
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the tests and their modules stay to the end
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

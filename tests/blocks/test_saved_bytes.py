@@ -1,7 +1,6 @@
 """What each block says that it saves, against the tensors that Megatron's module keeps."""
 
 import json
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from configurator.recipes.sections import GatedDelta, LatentAttention, Mamba
 from configurator.train import supervisor
 from tests.support.jobs import cpu_recipe
 from tests.support.megatron_wheels import python_path
+from tests.support.warm_python import warm_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("saved_bytes")]
 
@@ -83,7 +83,7 @@ def real_bytes(tmp_path_factory):
     files = [folder / f"{number}.yaml" for number in range(len(CASES))]
     for file, name in zip(files, CASES, strict=True):
         file.write_text(recipe_text(recipe_of(name)))
-    command = [sys.executable, str(SCRIPT), str(folder / "out.json"), *map(str, files)]
+    command = [warm_python(), str(SCRIPT), str(folder / "out.json"), *map(str, files)]
     assert supervisor.run_ranks(["env", f"PYTHONPATH={python_path(NEWEST)}", *command], 1) == 0
     return dict(zip(CASES, json.loads((folder / "out.json").read_text()), strict=True))
 

@@ -105,6 +105,7 @@ def use_low_rank_attention(monkeypatch):
     stack_of.cache_clear()
 
 
+@pytest.mark.slow
 def test_a_new_kind_of_attention_needs_only_its_block(use_low_rank_attention):
     base = recipe_for("llama2_7b", 8)
     model, training, seq, hidden = base.model, base.training, base.training.seq, base.model.hidden

@@ -332,6 +332,7 @@ def test_a_folder_that_reads_like_a_hub_name_gets_a_warning_and_no_other_job(tmp
 PIECES = [*"\\'\"${}[](),:=~*#? \n\té1a", "${", "\\\\", "${oc.env:PWD}", "null", "True", "1e3"]
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(st.sampled_from(PIECES), max_size=6).map("".join))
 @example("null")
@@ -411,6 +412,7 @@ def test_the_newest_megatron_brings_its_layouts_and_names_its_bridge():
     assert bridge.command(recipe).folders["BRIDGE_PATH"].if_missing.endswith("release 0.8.0")
 
 
+@pytest.mark.slow
 def test_the_script_hands_torchrun_the_runner_and_its_overrides(configure, tmp_path):
     text = "it's ${a}, $(id) [1]\\"
     assert (
@@ -454,6 +456,7 @@ if __name__ == "__main__":
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["pretrain", "lora"])
 def test_the_runner_finds_the_recipe_that_the_job_carries(configure, tmp_path, mode):
     line = TINY.replace("llama", "nemotron_h")

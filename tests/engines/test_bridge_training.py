@@ -6,8 +6,6 @@ MEGATRON_BRIDGE=<checkout> runs these tests on a checkout and its runner, in pla
 import contextlib
 
 import pytest
-import torch
-import transformers
 
 from configurator.cli.main import main
 from tests.support.chats import VOCAB, chat, expected_tokens, tokenizer_with, write_lines
@@ -35,6 +33,9 @@ RESUMED = ("lora", "sft", "text")
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
+    import torch
+    import transformers
+
     folder = tmp_path_factory.mktemp("bridge")
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
@@ -76,6 +77,9 @@ def steps(folder):
 
 def transformers_loss(folder, sequences):
     """Return the mean loss of the tokens that the masks count, each sequence on its own."""
+    import torch
+    import transformers
+
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "tiny", dtype=torch.float32)
     losses = []
     for tokens, mask in (map(torch.tensor, sequence) for sequence in sequences):

@@ -78,6 +78,7 @@ def test_the_script_says_what_to_do_without_configure(configure, launch):
     assert "not on PATH" in done.stderr and 'pip install ".[train]"' in done.stderr
 
 
+@pytest.mark.slow
 def test_many_nodes_run_the_verb_under_torchrun(configure, launch, tmp_path):
     configure("model=gpt3_126m gpus=12 out=job")
     done = launch(["torchrun"], "steps=3", MASTER_ADDR="first", NODE_RANK="1")
@@ -107,6 +108,7 @@ def test_only_a_gpu_gets_a_cuda_variable(planned, engine, gpu, env):
     assert ("CUDA" in Path("job/launch.sh").read_text()) == bool(env)
 
 
+@pytest.mark.slow
 def test_export_puts_the_exported_recipe_beside_the_script(configure):
     configure("model=llama_tiny gpu=cpu gpus=2 out=job")
     candidate = next(Path("job/candidates").glob("02-*"))
@@ -117,6 +119,7 @@ def test_export_puts_the_exported_recipe_beside_the_script(configure):
     assert read_recipe(Path("other")).launch.env == {"A": "b"}
 
 
+@pytest.mark.slow
 def test_export_never_loses_an_edited_recipe(configure):
     configure("model=llama_tiny gpu=cpu seed=11 out=job")
     file = Path("job/recipe.yaml")
@@ -140,12 +143,14 @@ def test_megatron_lms_own_settings_choose_it(configure, planned, setting):
     assert read_recipe(Path("again")) == read_recipe(second)
 
 
+@pytest.mark.slow
 def test_a_named_engine_stays_and_says_what_it_leaves_unused(planned):
     recipe, document = planned("model=gpt3_126m engine=megatron-core extra_args=--x")
     assert recipe.launch.engine == "megatron-core"
     assert any(note.startswith("extra_args is not used") for note in document["notes"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["precision=fp4", "optimizer_state_precision=bf16"])
 def test_number_formats_that_our_trainer_lacks_name_the_engine_that_has_them(configure, setting):
     way = f"{setting} needs engine=megatron-lm"
@@ -155,6 +160,7 @@ def test_number_formats_that_our_trainer_lacks_name_the_engine_that_has_them(con
     assert refused.code == 1 and way in refused.err
 
 
+@pytest.mark.slow
 def test_a_missing_library_is_named_before_any_rank_starts(configure):
     configure("model=mixtral_tiny gpus=2 ep=2 dispatcher=deepep top=1 out=job")
     refused = configure("train recipe=job/recipe.yaml out=run")
@@ -162,6 +168,7 @@ def test_a_missing_library_is_named_before_any_rank_starts(configure):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_a_gpus_features_do_not_follow_its_recipe_to_a_cpu(configure, planned):
     features = "dispatcher=deepep ep_overlap=true offload=optimizer activation_offload=qkv_linear"
     assert configure(f"model=mixtral_tiny gpus=2 ep=2 {features} top=1 out=stored").code == 0
@@ -192,6 +199,7 @@ def test_fixes_work_as_typed(configure, line, cause, fix):
         assert configure("", *map("=".join, settings.items())).code == 0, change
 
 
+@pytest.mark.slow
 def test_megatron_args_are_the_same_under_both_engines(planned):
     line = "model=mixtral_8x7b gpus=64 top=1"
     ours, theirs = (planned(f"{line} {x}")[1]["candidates"] for x in ("", "engine=megatron-lm"))
@@ -199,6 +207,7 @@ def test_megatron_args_are_the_same_under_both_engines(planned):
     assert "seq_aux_loss" in ours[0]["megatron_args"]
 
 
+@pytest.mark.slow
 def test_what_only_our_trainer_runs(planned):
     line = "model=t5_220m model.decoder_layers=6"
     assert planned(line)[1]["candidates"][0]["megatron_args"] is None
@@ -239,6 +248,7 @@ def test_what_megatron_core_itself_lacks_holds_for_both_engines():
     assert "soft-capping" in support_of("gemma2_2b").obstacles[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ["model=llama3_8b", "model=llama3_8b data=a.jsonl"])
 def test_text_and_long_synthetic_runs_need_no_warning(planned, line):
     (note,) = planned(f"{line} top=1")[1]["notes"]
@@ -258,6 +268,7 @@ def test_cpu_ranks_share_one_machine(planned, monkeypatch, line, gpus, nodes):
     assert 0.5 < document["candidates"][0]["peak_memory_gib"] < 0.55
 
 
+@pytest.mark.slow
 def test_a_recipe_moves_to_a_cpu_and_grows_there(configure, planned):
     configure("model=llama_tiny gpus=16 out=stored")
     assert planned("recipe=stored gpu=cpu")[0].cluster.gpus == 1
@@ -311,6 +322,7 @@ def test_the_trainers_options_go_only_with_train(configure, setting):
         assert code == 2 and "configure train" in err
 
 
+@pytest.mark.slow
 def test_finetuning_defaults(planned):
     recipe, document = planned("model=llama3_8b mode=finetune seq=2048 top=1")
     training = recipe.training
@@ -319,6 +331,7 @@ def test_finetuning_defaults(planned):
     assert any("start at random" in note for note in document["notes"])
 
 
+@pytest.mark.slow
 def test_finetuning_keeps_what_was_set_and_applies_once(planned):
     planned("model=llama3_8b top=1")
     training = planned("recipe=job mode=finetune init=w gbs=16 tokens=1 top=1")[0].training
@@ -326,6 +339,7 @@ def test_finetuning_keeps_what_was_set_and_applies_once(planned):
     assert planned("recipe=job mode=finetune top=1")[0].training == training
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "init"),
     [
@@ -345,6 +359,7 @@ def test_a_folder_without_weights_is_no_init(planned, hub_folder):
     assert planned("model=./gpt2 mode=finetune top=1")[0].training.init is None
 
 
+@pytest.mark.slow
 def test_learned_positions_of_initial_weights_do_not_grow(configure, planned):
     code, _, err = configure("model=gpt3_tiny init=w seq=128")
     assert code == 2 and "seq=64 or less" in err

@@ -4,7 +4,6 @@ import json
 import math
 import re
 import signal
-import sys
 from pathlib import Path
 
 import psutil
@@ -24,6 +23,7 @@ from tests.support.example_jobs import (
     save_weights,
     started,
 )
+from tests.support.warm_python import warm_python
 
 pytestmark = pytest.mark.xdist_group("deepspeed")  # so that its jobs run once
 
@@ -168,7 +168,7 @@ def test_deepspeed_accepts_configs_for_64_gpus(tmp_path):
     }
     job = "engine=deepspeed model=llama32_1b gpus=64 gbs=512 seq=2048"
     files = [plan(tmp_path / str(n), job, x) / "ds_config.json" for n, x in enumerate(cases)]
-    command = [sys.executable, "-c", _PARSE_ON_64_RANKS, *files]
+    command = [warm_python(), "-c", _PARSE_ON_64_RANKS, *files]
     with started(command, environment(DS_ACCELERATOR="cpu")) as parser:
         assert json.loads(re.search(r"^\[\[.*", finish(parser), re.M)[0]) == list(cases.values())
 
@@ -204,6 +204,7 @@ def test_a_users_script_takes_the_examples_place(configure):
     assert not list(Path("job").glob("*.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", ["data=a.txt", "data=corpus tokenizer=vocab.txt"])
 def test_data_that_the_example_cannot_read_is_left_to_a_users_script(configure, data):
     job = f"engine=deepspeed model=llama_tiny gpu=cpu {data}"

@@ -105,6 +105,7 @@ def write_model(folder="weights", **config):
     write(f"{folder}/model.safetensors", "first")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", [LM, BRIDGE])
 def test_the_files_do_not_depend_on_what_this_machine_has(plan, job):
     def files():
@@ -118,6 +119,7 @@ def test_the_files_do_not_depend_on_what_this_machine_has(plan, job):
     assert files() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", [LM, BRIDGE])
 def test_the_first_start_takes_the_weights_and_later_ones_need_them_no_more(plan, weights_of, job):
     plan(job)
@@ -131,6 +133,7 @@ def test_the_first_start_takes_the_weights_and_later_ones_need_them_no_more(plan
     assert weights_of() == own.parent
 
 
+@pytest.mark.slow
 def test_one_iteration_or_a_step_of_our_trainer_gets_a_tracker(plan, weights_of):
     plan(LM, "weights/iter_0000003")
     plan(LM, "run", out="second")
@@ -142,6 +145,7 @@ def test_one_iteration_or_a_step_of_our_trainer_gets_a_tracker(plan, weights_of)
     assert loaded_from(weights_of(folder="second")).name == "step-0000010"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "saves_in"),
     [
@@ -159,6 +163,7 @@ def test_two_stages_are_planned_together(plan, weights_of, tmp_path, keys, saves
     assert save(saves_in, 5) == loaded_from(weights_of())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_tracker_that_was_edited_by_hand_is_read(plan, weights_of, encoding):
     plan(BRIDGE)
@@ -169,6 +174,7 @@ def test_a_tracker_that_was_edited_by_hand_is_read(plan, weights_of, encoding):
     assert loaded_from(weights_of()) == earlier
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "spoil", "said"),
     [
@@ -195,6 +201,7 @@ def test_planning_refuses_what_the_launch_refuses(plan, configure, weights_of, k
         assert (result.code, weights_of().name) == (0, "weights")
 
 
+@pytest.mark.slow
 def test_many_nodes_convert_once_and_again_only_for_other_weights(plan, weights_of, converter):
     plan(LM)
     write_model()
@@ -214,6 +221,7 @@ def test_many_nodes_convert_once_and_again_only_for_other_weights(plan, weights_
     assert Path("calls").read_text() == "xx"
 
 
+@pytest.mark.slow
 def test_without_locks_each_node_converts_and_one_result_stays(plan, weights_of, converter):
     plan(LM)
     write_model()
@@ -229,6 +237,7 @@ def test_without_locks_each_node_converts_and_one_result_stays(plan, weights_of,
     assert [x for x in folder.parent.iterdir() if x.is_dir()] == [folder]
 
 
+@pytest.mark.slow
 def test_a_kill_or_a_refusal_leaves_nothing_that_a_job_would_load(plan, weights_of, converter):
     def kept():
         return [x.name for x in Path("job/checkpoints").iterdir() if x.is_dir()]
@@ -247,6 +256,7 @@ def test_a_kill_or_a_refusal_leaves_nothing_that_a_job_would_load(plan, weights_
     assert [weights_of(**converter).name] == kept()
 
 
+@pytest.mark.slow
 def test_an_image_without_this_package_is_told_what_to_run(plan, weights_of, converter):
     plan(LM)
     write_model()
@@ -258,6 +268,7 @@ def test_an_image_without_this_package_is_told_what_to_run(plan, weights_of, con
     assert loaded_from(weights_of(**bare)).name == "release"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "is_converted"),
     [
@@ -274,6 +285,7 @@ def test_bridge_reads_the_models_that_it_knows(plan, weights_of, converter, conf
     assert (weights_of(**converter).name != "weights") == is_converted == Path("calls").exists()
 
 
+@pytest.mark.slow
 def test_adapters_go_on_over_the_weights_that_they_began_with(plan, weights_of):
     plan(LORA)
     base = save("weights", 3)
@@ -286,6 +298,7 @@ def test_adapters_go_on_over_the_weights_that_they_began_with(plan, weights_of):
     assert "which is gone" in weights_of()
 
 
+@pytest.mark.slow
 def test_a_job_that_was_planned_without_weights_asks_for_them(plan, weights_of):
     plan(LORA, None)
     assert f"Set {INIT_VARIABLE}" in weights_of()
@@ -298,6 +311,7 @@ def test_megatron_lm_has_no_adapters(configure):
     assert (code, "mode=lora needs engine=bridge" in err) == (2, True)
 
 
+@pytest.mark.slow
 def test_paths_stay_text(plan, weights_of):
     text = " ".join(TEXTS)[:200]
     plan(LM, text, out="it's $a job")
@@ -320,6 +334,7 @@ def test_in_a_container_the_weights_are_mounted_and_the_result_outlives_it(run_j
     assert loaded_from(next((tmp_path / "runs").glob("initial-weights-*"))) == earlier
 
 
+@pytest.mark.slow
 def test_every_launcher_carries_the_step(plan, configure):
     needed = {"convert_weights.py", "convert_weights.json", "megatron_fixes/vocab_size.txt"}
     plan(f"{LM} launcher=kubeflow image=trainer mounts=runs:/runs")
@@ -337,6 +352,7 @@ def test_every_launcher_carries_the_step(plan, configure):
         subprocess.run(["shellcheck", "job/job.sbatch", "job/launch.sh"], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", [LM, BRIDGE])
 def test_an_export_from_the_launch_script_keeps_the_weights(plan, configure, job):
     plan(job)
@@ -346,6 +362,7 @@ def test_an_export_from_the_launch_script_keeps_the_weights(plan, configure, job
         assert Path("copy", name).read_text() == Path("job", name).read_text()
 
 
+@pytest.mark.slow
 def test_a_branch_reads_its_trunk_and_not_the_first_weights(plan, configure, launch):  # noqa: F811
     branch = f"{LM} training.schedule.decay=wsd branch=/runs/trunk/iter_0000050"
     plan(f"{branch} launcher=slurm image=trainer")
@@ -357,6 +374,7 @@ def test_a_branch_reads_its_trunk_and_not_the_first_weights(plan, configure, lau
     assert "launcher=sagemaker has no branch=" in refused.err
 
 
+@pytest.mark.slow
 def test_a_newer_model_with_init_stays_with_our_trainer_and_can_be_exported(configure):
     plan = configure("model=deepseek_tiny gpus=2 top=1 init=/elsewhere out=job format=json").json
     assert read_recipe(Path("job")).launch.engine == "megatron-core"

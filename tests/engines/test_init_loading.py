@@ -2,7 +2,6 @@
 
 import functools
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from configurator.megatron.releases import NEWEST, OLDEST
 from tests.support import many_runs
 from tests.support.real_bridge import client
 from tests.support.real_bridge.own_layers import CONFIGS
+from tests.support.warm_python import warm_python
 from tests.train.test_data import write_indexed
 from tests.train.test_huggingface import SEQ
 from tests.train.test_huggingface_architectures import EXPERTS, KINDS, TOKENS, of_type
@@ -81,7 +81,7 @@ def bridge_errors(saved, tmp_path_factory):
         (folder, (losses[name], _)), out = saved(config), tmp_path_factory.mktemp("job")
         job = f"engine=bridge gpus=1 seq={SEQ} gbs=2 top=1 model.mtp_layers=0 out={out}"
         assert main(f"model={folder} init={folder} {job}".split()) == 0
-        step = subprocess.check_output([sys.executable, out / "convert_weights.py"], text=True)
+        step = subprocess.check_output([warm_python(), out / "convert_weights.py"], text=True)
         assert (step.strip() == str(folder)) == (config["model_type"] in READ_BY_BRIDGE)
         probe = "tests.support.real_bridge.initial_weights:first_loss"
         requests[name] = client.request_for(read_recipe(out), probe=probe, tokens=TOKENS)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import signal
-import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +20,7 @@ from tests.support.example_jobs import (
     save_weights,
     started,
 )
+from tests.support.warm_python import warm_python, with_warm_path
 
 pytestmark = pytest.mark.xdist_group("lightning")  # so that its jobs run once
 
@@ -105,7 +105,7 @@ def test_every_kind_of_model_trains(jobs, model):
 @pytest.mark.slow
 def test_ranks_of_srun_save_on_sigterm_and_the_launch_script_goes_on(tmp_path):
     folder = plan(tmp_path / "a $job's folder", JOB, "tokens=1B")
-    command = [sys.executable, folder / "train_lightning.py", "fit", "--config"]
+    command = [warm_python(), folder / "train_lightning.py", "fit", "--config"]
     env = environment(SLURM_NTASKS="2", SLURM_NTASKS_PER_NODE="2", SLURM_NODEID="0")
     with contextlib.ExitStack() as stack:
         ranks = [
@@ -125,9 +125,8 @@ def test_ranks_of_srun_save_on_sigterm_and_the_launch_script_goes_on(tmp_path):
     stopped = logged(folder, "step")[-1]
     saved = json.loads((folder / "checkpoints/latest.json").read_text())["name"]
     assert saved == f"step-{stopped}.ckpt"
-    with started(
-        [folder / "launch.sh", f"--trainer.max_steps={stopped + 2}"], environment()
-    ) as job:
+    command = [folder / "launch.sh", f"--trainer.max_steps={stopped + 2}"]
+    with started(command, with_warm_path(environment())) as job:
         assert finish(job).count("  loss=") == 2
     assert logged(folder, "step") == list(range(1, stopped + 3))
 

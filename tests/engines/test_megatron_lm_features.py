@@ -127,6 +127,7 @@ def test_a_loss_that_later_releases_withdrew_is_refused_there_and_not_chosen_by_
     assert on_oldest_release(recipe).launch.megatron == "0.20.1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pins", "release"),
     [
@@ -142,6 +143,7 @@ def test_an_open_release_moves_on_to_the_first_that_keeps_the_pins(configure, pi
     assert f"megatron: {release}\n" in Path("job/recipe.yaml").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["deepspeed", "lightning"])
 @pytest.mark.parametrize(
     "setting",

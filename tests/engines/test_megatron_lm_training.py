@@ -16,6 +16,7 @@ from configurator.megatron.releases import at_least
 from configurator.train.supervisor import free_port
 from tests.support.processes import ENV, wait_until
 from tests.support.real_megatron.client import release_of
+from tests.support.warm_python import with_warm_path
 
 CHECKOUT = os.environ.get("MEGATRON_LM")
 STEPS = 150  # BERT learns from only the masked tokens
@@ -30,7 +31,7 @@ if CHECKOUT:
 
 def launch(*arguments, stop_after=None, fails=False, checkout=CHECKOUT):
     env = {
-        **ENV,
+        **(ENV if stop_after else with_warm_path(ENV)),  # a stop needs the real tree of processes
         "MEGATRON_PATH": checkout,
         "MASTER_PORT": str(free_port()),
         "PYTHONDONTWRITEBYTECODE": "1",  # the checkout stays as it is

@@ -38,6 +38,7 @@ def test_experts_with_biases_get_none_of_the_fusions_that_refuse_them(engine):
     assert all(word in words(modify_cfg(recipe)) for word in expected[engine])
 
 
+@pytest.mark.slow
 def test_t5_is_recomputed_in_our_job_but_not_in_a_script_without_our_fixes(configure):
     job = "model=t5_3b gpus=8 engine=megatron-lm recompute=full out=job"
     assert configure(job).code == 0 and configure("check job/launch.sh").code == 0
@@ -58,6 +59,7 @@ def test_a_save_takes_each_nodes_share_of_the_checkpoint(engine, copies):
         assert save_host_gib(base, layouts)[0] == pytest.approx(copies * share_gib, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_host_that_cannot_hold_a_save_is_refused_with_a_way_out(configure, engine):
     job = f"model=llama3_8b gpus=8 engine={engine} cluster.host_memory_gib=64 out=job"
@@ -67,11 +69,13 @@ def test_a_host_that_cannot_hold_a_save_is_refused_with_a_way_out(configure, eng
     assert configure(f"{job} checkpoints.save=false").code == 0
 
 
+@pytest.mark.slow
 def test_only_a_plan_for_gpus_with_our_trainer_says_that_it_has_not_run_on_one(configure):
     for keys, says in (("", True), ("gpu=cpu", False), ("engine=megatron-lm", False)):
         assert ("not run on a GPU" in configure(f"model=llama_tiny gpus=2 {keys}").out) == says
 
 
+@pytest.mark.slow
 def test_a_launch_script_alone_reads_back_without_the_launchers_own_variables(configure):
     assert configure("model=llama3_8b gpus=16 engine=megatron-lm out=job").code == 0
     Path("alone.sh").write_text(Path("job/launch.sh").read_text())
@@ -79,6 +83,7 @@ def test_a_launch_script_alone_reads_back_without_the_launchers_own_variables(co
     assert read_recipe(Path("again")).launch.env == {}
 
 
+@pytest.mark.slow
 def test_an_interleaved_job_of_megatron_lm_warns_of_the_fault_that_it_fixes(configure):
     job = "model=llama_tiny gpus=2 engine=megatron-lm pp=2"
     assert "NaN gradients" in configure(f"{job} vpp=2").out

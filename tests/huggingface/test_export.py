@@ -46,6 +46,7 @@ def test_every_type_that_our_trainer_runs_has_names():
     assert {name for name, model in models.items() if is_trained_by_us(model)} == set(NAMINGS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [x for x in PRESETS if is_trained_by_us(PRESETS[x])])
 def test_every_preset_that_our_trainer_runs_is_written_whole(name):
     model = PRESETS[name]
@@ -109,6 +110,7 @@ def test_a_width_that_no_layer_has_changes_nothing():
     assert edited_config(replace(model_of(source), ffn=1234), source) == (source, [])
 
 
+@pytest.mark.slow
 def test_any_mix_of_fields_is_written_exactly_or_refused():
     rng, models = random.Random(0), list(filter(is_trained_by_us, PRESETS.values()))
     written = 0
@@ -190,6 +192,7 @@ def test_a_prediction_layer_that_is_applied_twice_is_written_once():
     assert plan_export(model, None, {})[:1] == plan_export(PRESETS["deepseek_tiny"], None, {})[:1]
 
 
+@pytest.mark.slow
 def test_prediction_layers_that_the_type_lacks_are_left_out_with_a_note():
     export = plan_export(replace(PRESETS["llama_tiny"], mtp_layers=1), None, {})
     assert export.omits("mtp.layers.0.eh_proj.weight") and "left out" in export.notes[0]

@@ -105,6 +105,7 @@ def test_megatron_lm_finds_its_script_and_its_blend(run_job, tmp_path, given_by)
     assert (tmp_path / "scratch/cache/written").exists() and not (tmp_path / "inside").exists()
 
 
+@pytest.mark.slow
 def test_weights_and_linked_checkpoints_are_mounted_but_none_of_the_images_folders(configure):
     for folder in ("weights", "scratch", "job"):
         Path(folder).mkdir()
@@ -151,6 +152,7 @@ def plan_text(configure, launcher, settings):
     return result.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "settings", "named", "not_named"),
     [
@@ -170,6 +172,7 @@ def test_the_plan_says_what_the_image_must_hold(configure, launcher, settings, n
     assert all(words in line for words in named) and not_named not in line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "settings", "warning", "remedy"),
     [

@@ -69,6 +69,7 @@ def launch(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_one_node_gets_the_planned_flags(configure, launch, tmp_path):
     plan = configure("model=gpt3_126m gpus=4 tp=2 format=json", f"out={tmp_path / 'job'}").json
     seen = launch("--exit-interval", "5", MEGATRON_PATH="my checkout")
@@ -83,6 +84,7 @@ def test_one_node_gets_the_planned_flags(configure, launch, tmp_path):
     assert "git clone" in seen["err"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpus", "each"), [(16, [8, 8]), (20, [8, 8, 4]), (9, [8, 1])])
 def test_many_nodes_start_one_process_a_gpu(configure, launch, gpus, each):
     assert configure(f"model=gpt3_126m gpus={gpus} out=job").code == 0
@@ -93,6 +95,7 @@ def test_many_nodes_start_one_process_a_gpu(configure, launch, gpus, each):
         assert [after(words, flag) for flag in flags] == list(map(str, expected))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "missing"), [("MASTER_ADDR", "NODE_RANK"), ("NODE_RANK", "MASTER_ADDR")]
 )
@@ -122,6 +125,7 @@ def test_text_arrives_whole(configure, launch, text):
     assert seen["env"]["NOTE"] == f"my/{text}"
 
 
+@pytest.mark.slow
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0")), min_size=1))
 def test_any_word_survives_bash(words):
     script = "printf '%s\\0' " + " ".join(map(quoted, words))
@@ -142,6 +146,7 @@ def test_the_job_folder_cannot_be_set(configure):
     assert "env.JOB_DIR" in result.err
 
 
+@pytest.mark.slow
 def test_a_checkout_given_in_the_environment_is_found(configure, launch, tmp_path):
     (tmp_path / "pretrain_gpt.py").touch()
     configure("model=gpt3_tiny out=job", f"env.MEGATRON_PATH={tmp_path}")
@@ -149,6 +154,7 @@ def test_a_checkout_given_in_the_environment_is_found(configure, launch, tmp_pat
     assert (after(seen["argv"], "--"), seen["err"]) == (f"{tmp_path}/pretrain_gpt.py", "")
 
 
+@pytest.mark.slow
 def test_a_job_folder_can_be_moved(configure, launch, tmp_path):
     configure("model=bert_tiny gpus=1 out=job")
     moved = (tmp_path / "job").rename(tmp_path / "it's $new")
@@ -158,6 +164,7 @@ def test_a_job_folder_can_be_moved(configure, launch, tmp_path):
     assert (moved / "synthetic/corpus.idx").is_file()
 
 
+@pytest.mark.slow
 def test_a_blend_keeps_its_weights(configure, launch):
     configure("model=gpt3_tiny out=job data=[0.7,a.bin,0.3,b]")
     words = launch()["argv"]
@@ -165,6 +172,7 @@ def test_a_blend_keeps_its_weights(configure, launch):
     assert "--mock-data" not in words
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="shellcheck is not installed")
 def test_shellcheck(configure, tmp_path):
     configure("model=t5_220m gpus=20 out=many")
@@ -187,6 +195,7 @@ def test_real_torchrun_reads_its_flags_and_leaves_megatrons(configure, launch, g
     assert [args.training_script, *args.training_script_args] == words[words.index("--") + 1 :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "change"),
     [
@@ -212,6 +221,7 @@ def test_exact_models(preset):
     assert (support.substitutions, support.obstacles) == ((), ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "reason"),
     [("model=gemma2_2b", "soft-capping"), ("model=t5_220m model.kv_heads=4", "cross attention")],

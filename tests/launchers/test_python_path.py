@@ -93,6 +93,7 @@ def test_on_sagemaker_ours_come_before_the_launchers_own_sitecustomize(plan, set
     assert [Path(x).name for x in seen()[:4]] == ["our fixes", "more", "code", "own_disks"]
 
 
+@pytest.mark.slow
 def test_they_leave_with_their_job(plan, configure):
     plan("gpus=1")
     assert all(Path("job", name).is_file() for name in FILES)

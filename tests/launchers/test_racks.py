@@ -37,6 +37,7 @@ def test_the_segment_is_the_largest_that_cuts_no_group(gpus, degrees, nodes):
     assert racks.segment_nodes(on_racks(gpus, **degrees)) == nodes
 
 
+@pytest.mark.slow
 @given(*[st.sampled_from([1, 2, 3, 4, 6, 8])] * 3, st.integers(2, 40), st.data())
 def test_groups_that_were_costed_inside_a_rack_stay_there_or_are_named(tp, cp, pp, dp, data):
     stage = tp * cp * dp
@@ -72,6 +73,7 @@ def test_slurm_is_asked_for_segments_and_the_users_win(configure, settings, segm
     assert ("may straddle racks" in result.out) == warns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("site", ["", "launcher=kubeflow image=a mounts=a:/a"])
 def test_other_launchers_say_how_to_place_the_nodes(configure, site):
     assert "one rack for each 16 nodes" in configure(f"{JOB} gpu=gb200 gpus=128 {site}").out

@@ -28,6 +28,7 @@ def start(launch):  # noqa: F811
     return lambda version, **env: launch(MEGATRON_PATH=checkout(version), **env)
 
 
+@pytest.mark.slow
 def test_a_default_job_gets_the_spelling_of_each_release(configure, start):
     words = "model=mixtral_tiny gpu=v100 zero=3 data=web tokenizer=org/name"
     assert configure(f"{words} {JOB}").code == 0
@@ -40,12 +41,14 @@ def test_a_default_job_gets_the_spelling_of_each_release(configure, start):
     }
 
 
+@pytest.mark.slow
 def test_the_null_tokenizer_has_the_models_vocabulary_on_each_release(configure, start):
     assert configure(f"model=llama_tiny {JOB}").code == 0
     sizes = [after(start(x)["argv"], "--vocab-size") for x in ("0.17.1", "0.18.0")]
     assert sizes == ["1023", "1024"]
 
 
+@pytest.mark.slow
 def test_a_script_that_moved_is_found_and_finds_megatron(configure, start):
     assert configure(f"model=t5_tiny {JOB}").code == 0
     root = checkout("0.17.1")
@@ -55,6 +58,7 @@ def test_a_script_that_moved_is_found_and_finds_megatron(configure, start):
     assert root in seen["env"]["PYTHONPATH"].split(":")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", MEGATRON_RELEASES)
 def test_exactly_the_older_checkouts_are_refused(configure, start, release):
     assert configure(f"model=llama_tiny megatron={release} {JOB}").code == 0
@@ -64,6 +68,7 @@ def test_exactly_the_older_checkouts_are_refused(configure, start, release):
     assert f"checkout core_v{release}\n" in start("0.15.3")["err"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "commands",
     [
@@ -99,6 +104,7 @@ def test_a_variable_that_is_no_version_is_refused(configure, start):
     assert refused["code"] == 1 and "as a number" in refused["err"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["job", "job/recipe.yaml", "job/launch.sh"])
 @pytest.mark.parametrize(
     "words",
@@ -115,11 +121,13 @@ def test_check_passes_exactly_the_releases_on_which_the_job_starts(configure, st
     assert set(checked.values()) == {0, 1}
 
 
+@pytest.mark.slow
 def test_a_variable_overrides_the_checkouts_version(configure, start):
     assert configure(f"model=llama_tiny {JOB}").code == 0
     assert after(start("0.15.0", MEGATRON_RELEASE="0.18.2")["argv"], "--vocab-size") == "1024"
 
 
+@pytest.mark.slow
 def test_a_script_of_the_users_goes_by_the_megatron_that_it_imports(configure, launch):  # noqa: F811
     script = Path(checkout("0.19.2", "fork"), "train.py")
     assert configure(f"model=llama_tiny entrypoint={script} {JOB}").code == 0
@@ -128,6 +136,7 @@ def test_a_script_of_the_users_goes_by_the_megatron_that_it_imports(configure, l
     assert after(launch()["argv"], "--vocab-size") == "1023"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "last_that_starts", "first_refused", "reason"),
     [
@@ -146,12 +155,14 @@ def test_a_newer_checkout_that_cannot_run_the_job_is_told_so(
     assert subprocess.run(["shellcheck", "job/launch.sh"]).returncode == 0
 
 
+@pytest.mark.slow
 def test_auto_takes_the_oldest_release_that_has_the_users_flags(configure, start):
     assert configure(f"model=llama_tiny extra_args=--tokenizer-hf-no-use-fast {JOB}").code == 0
     assert read_recipe(Path("job")).launch.megatron == "0.17.1"
     assert [start(x)["code"] for x in ("0.16.1", "0.17.1")] == [1, 0]
 
 
+@pytest.mark.slow
 def test_an_upgrade_never_changes_the_rope_of_a_job(configure, start):
     default = configure(f"model=llama32_1b {JOB}")
     assert "RoPE scaling by 8" in default.out and "With megatron=0.20" in default.out
@@ -161,6 +172,7 @@ def test_an_upgrade_never_changes_the_rope_of_a_job(configure, start):
     assert after(start("0.21.0")["argv"], "--rope-scaling-factor") == "32.0"
 
 
+@pytest.mark.slow
 def test_a_commit_that_ignores_the_rope_factor_is_refused_only_where_that_matters(configure, start):
     assert configure(f"model=llama32_1b megatron=0.20 {JOB}").code == 0
     assert "written for 0.20.1 and later" in start("0.20.0")["err"]

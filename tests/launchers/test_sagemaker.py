@@ -175,6 +175,7 @@ def test_what_sagemaker_cannot_run_is_refused_by_name(attempt, line, settings, s
     assert not Path("job").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cluster", "gib"), [("p5", 79.647), ("p4de", 80), ("p4d", 40), ("g5", 22.488)]
 )
@@ -188,6 +189,7 @@ def test_a_stored_recipe_with_the_memory_that_nvidia_smi_shows_is_taken(
     assert result.code == 2 and "gpu.memory_gib=" in result.err
 
 
+@pytest.mark.slow
 def test_paths_in_s3_become_channels(request_of):
     request = request_of(
         CPU,
@@ -226,6 +228,7 @@ def test_the_hint_uploads_the_bundle_to_where_the_request_looks(attempt):
     assert json.loads(request["HyperParameters"]["sagemaker_submit_directory"]) == words[4]
 
 
+@pytest.mark.slow
 def test_the_bundle_holds_no_time_owner_or_path_of_this_machine(request_of):
     request_of(CPU)
     assert Path("job/sourcedir.tar.gz").read_bytes()[3:8] == bytes(5)  # gzip's name and time

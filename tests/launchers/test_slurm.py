@@ -42,6 +42,7 @@ def what_srun_gets(node_list="a"):
     return subprocess.check_output(["job/job.sbatch"], env=env, text=True).split("\0")
 
 
+@pytest.mark.slow
 def test_the_rendezvous_is_on_the_first_host_of_the_node_list(configure, monkeypatch):
     configure(f"{TWO_NODES} out=job")
     for node_list, host in FIRST_HOSTS.items():
@@ -61,12 +62,14 @@ def test_a_container_gets_the_job_and_the_mounts(configure):
     assert f"--container-mounts={ours},/a:/b:ro,{mount}:{mount}" in words
 
 
+@pytest.mark.slow
 def test_part_of_a_node_is_not_taken_whole(configure):
     configure("model=gpt3_126m gpus=2 launcher=slurm out=job")
     assert {"--gpus-per-node=2", "--cpus-per-task=8"} <= set(directives())
     assert "--exclusive" not in directives()
 
 
+@pytest.mark.slow
 def test_a_cluster_file_carries_the_sites_settings(configure):
     Path("ours.yaml").write_text(
         "base: dgx-h100\nlaunch: {launcher: slurm, account: a, partition: p}"

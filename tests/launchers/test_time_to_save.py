@@ -24,6 +24,7 @@ pathlib.Path("saved").touch()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "inherited", "seconds"),
     [("", "", "600"), ("", "45", "45"), (f"env.{VARIABLE}=1800", "45", "1800")],
@@ -64,6 +65,7 @@ def test_slurm_warns_early_enough(configure, settings, seconds):
     assert f"--signal=B:USR2@{seconds}" in directives()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("setting", "seconds"), [("", 600), (f"env.{VARIABLE}=1800", 1800)])
 def test_a_pods_grace_period_is_the_time_to_save(configure, setting, seconds):
     configure(f"{JOB} launcher=kubeflow image=a {setting}")

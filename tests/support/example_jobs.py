@@ -11,6 +11,7 @@ from configurator.cli.main import main
 from configurator.files.recipe_file import read_recipe
 from configurator.train.supervisor import free_port
 from tests.support.processes import ENV, metrics
+from tests.support.warm_python import with_warm_path
 
 STEPS = 6
 # Small, with two micro-batches a step, a warm-up that ends, and clipping that acts.
@@ -56,7 +57,7 @@ def finish(process):
 
 def run_in_turn(engine, starts):
     """Each start is a job's folder and arguments. One pair of ranks runs all, to save imports."""
-    env = environment(DS_ACCELERATOR="cpu")
+    env = with_warm_path(environment(DS_ACCELERATOR="cpu"))
     torchrun = ("torchrun", "--nproc-per-node", 2, "--master-port", env["MASTER_PORT"], "--")
     words = json.dumps([list(map(str, start)) for start in starts])
     with started(

@@ -3,11 +3,9 @@
 import contextlib
 import json
 import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from configurator.megatron.releases import NEWEST, OLDEST
 from configurator.train import megatron_fixes
@@ -15,6 +13,7 @@ from tests.support.many_runs import Runs
 from tests.support.megatron_wheels import python_path
 from tests.support.processes import ENV
 from tests.support.tiny_architectures import ARCHITECTURES, BIAS_RATE, selection_biases, tiny_job
+from tests.support.warm_python import warm_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("architecture-fixes")]
 
@@ -58,6 +57,8 @@ def test_tied_prediction_layers_in_a_pipeline_cannot_be_saved(unfixed):
 
 
 def test_transformer_engines_weights_are_marked_as_tp_holds_them():
+    import torch
+
     class Attention:
         def __init__(self, config):
             self.config, self.softmax_offset = config, torch.nn.Parameter(torch.ones(4))
@@ -115,7 +116,7 @@ def built(request):
     """Each model's parameters and the classes that hold them, on the newest release."""
     path = f"{python_path(NEWEST)}:{request.config.rootpath}"
     done = subprocess.run(
-        [sys.executable, "-c", BUILD_BOTH_WAYS],
+        [warm_python(), "-c", BUILD_BOTH_WAYS],
         env=ENV | {"PYTHONPATH": path},
         capture_output=True,
         text=True,

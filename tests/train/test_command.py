@@ -15,9 +15,15 @@ from configurator.files.recipe_file import read_recipe
 from configurator.train import machine, supervisor
 from configurator.train.supervisor import free_port
 from tests.support.processes import ENV, are_gone, metrics, wait_until
+from tests.support.warm_python import warm_python
 
 TINY = "model=llama_tiny gpu=cpu out=job"
 TRAIN = [sys.executable, "-m", "configurator", "train", "recipe=job/recipe.yaml", "out=run"]
+
+
+def warm_train():
+    """The same command, for the starts that only prepare or check what a test is about."""
+    return [warm_python(), *TRAIN[1:]]
 
 
 @pytest.fixture
@@ -55,7 +61,7 @@ def test_the_launch_script_trains(configure, start):
 @pytest.mark.slow
 def test_sigterm_saves_and_the_job_goes_on_under_torchrun(configure, start):
     configure(f"{TINY} gpus=2 pp=2 tokens=1B")
-    job = start(*TRAIN)
+    job = start(*warm_train())
     wait_until(metrics)
     job.terminate()
     assert job.wait(120) == 0
@@ -102,7 +108,7 @@ def test_loaders_do_not_outlive_a_rank_that_was_killed(configure, start):
 @pytest.mark.slow
 def test_a_save_that_fails_names_the_cause_and_keeps_the_checkpoint_before(configure, start):
     configure(f"{TINY} gpus=1")
-    assert start(*TRAIN, "steps=1").wait(180) == 0
+    assert start(*warm_train(), "steps=1").wait(180) == 0
     # As on a full disk, a write fails in mid-file.
     job = start("prlimit", "--fsize=1000000", *TRAIN, "steps=2")
     _, err = job.communicate(timeout=180)
@@ -123,7 +129,7 @@ def test_a_rank_killed_in_a_save_ends_the_job_and_the_last_checkpoint_works(conf
 
     saved = find_checkpoint(Path("run")).progress.step
     main, terminal = pty.openpty()
-    again = start(*TRAIN, f"steps={saved + 2}", stdout=terminal, env=ENV | {"TERM": "xterm"})
+    again = start(*warm_train(), f"steps={saved + 2}", stdout=terminal, env=ENV | {"TERM": "xterm"})
     assert again.wait(180) == 0
     assert [line["step"] for line in metrics()] == list(range(1, saved + 3))
     assert "\u2501" in os.read(main, 10**6).decode()  # a terminal gets a bar
@@ -137,6 +143,7 @@ def ranks_that(body):
     return [sys.executable, "-c", program]
 
 
+@pytest.mark.slow
 def test_the_first_error_is_told_and_no_process_is_left(tmp_path, capfd):
     file = tmp_path / "child"
     leaves_a_child = f"open({str(file)!r}, 'w').write(str(subprocess.Popen(['sleep', '99']).pid))"
@@ -148,6 +155,7 @@ def test_the_first_error_is_told_and_no_process_is_left(tmp_path, capfd):
     wait_until(lambda: not psutil.pid_exists(child) or are_gone([psutil.Process(child)]), 10)
 
 
+@pytest.mark.slow
 def test_ranks_do_not_outlive_their_supervisor(start):
     call = f"run_ranks({ranks_that('print(flush=True); time.sleep(99)')!r}, 2)"
     parent = start(sys.executable, "-c", f"from configurator.train.supervisor import *; {call}")
@@ -210,10 +218,11 @@ def test_missing_gpus_and_a_precision_that_they_lack_are_refused(configure, star
         "cuda.device_count, cuda.get_device_capability = lambda: 1, lambda _: (7, 0);"
         "cuda.get_device_name = lambda _: 'V100'; sys.exit(main())"
     )
-    old = start(sys.executable, "-c", poses_as_v100, *TRAIN[3:])
+    old = start(warm_python(), "-c", poses_as_v100, *TRAIN[3:])
     assert "bf16 is not available on V100" in old.communicate()[1] and old.returncode == 2
 
 
+@pytest.mark.slow
 def test_without_the_extra_the_install_command_is_given(configure, monkeypatch):
     configure(TINY)
     monkeypatch.setitem(sys.modules, "torch", None)
@@ -221,6 +230,7 @@ def test_without_the_extra_the_install_command_is_given(configure, monkeypatch):
     assert result.code == 1 and 'pip install ".[train]"' in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["resume", "init"])
 def test_a_checkpoint_of_another_model_is_refused_by_field(configure, key):
     configure(TINY)
@@ -230,6 +240,7 @@ def test_a_checkpoint_of_another_model_is_refused_by_field(configure, key):
     assert result.code == 2 and "model.ffn is 192 there and 128 here" in result.err
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_a_newer_format_is_refused(configure):
     configure(TINY)
     file = fake_checkpoint(2) / "checkpoint.json"

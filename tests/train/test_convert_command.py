@@ -8,7 +8,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from configurator.huggingface.weight_map import OUTPUT_KEY, weight_map
 from configurator.huggingface.weight_names import Naming
 from configurator.train.model_origin import kept_files, write_files
 from tests.support.jobs import cpu_recipe, recipe_for
+from tests.support.warm_python import warm_python
 from tests.train.test_convert import assert_same_tensors, loss_in_transformers, tensors_in
 from tests.train.test_data import VOCABULARY, write_tokenizer
 from tests.train.test_huggingface import TINY_LLAMA, model_in, write_zeros
@@ -262,7 +262,7 @@ def test_a_kill_in_the_middle_leaves_the_old_model(configure, number):
     assert configure("convert checkpoint=earlier out=model").code == 0
     before, words = tensors_in("model"), f"{CONVERT} overwrite=true"
     reader, terminal = pty.openpty()
-    command = [sys.executable, "-c", SIGNALLED, str(int(number)), *words.split()]
+    command = [warm_python(), "-c", SIGNALLED, str(int(number)), *words.split()]
     done = subprocess.run(command, stdout=terminal, env=os.environ | {"TERM": "xterm"})
     os.close(terminal)
     assert b"Writing" in os.read(reader, 2**16)  # the bar

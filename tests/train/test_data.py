@@ -18,6 +18,7 @@ from configurator.recipes.schema import DataSource, Validation
 from configurator.train.data_files import check_data
 from configurator.train.text_files import PIECE_CHARACTERS, read_pieces
 from tests.support.jobs import recipe_for
+from tests.support.warm_python import warm_python
 
 SAMPLES = 300
 FAR = 10**13
@@ -125,6 +126,7 @@ def test_bad_files_are_refused_before_any_rank_starts(tmp_path, name, message):
         check_data(recipe(tmp_path / name, tokenizer=None))
 
 
+@pytest.mark.slow
 def test_the_quick_checks_import_no_torch():
     modules = "configurator.train.data_files, configurator.huggingface.weight_files"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
@@ -209,7 +211,7 @@ def built_by_two_ranks(folder, cases):
     env = {**os.environ, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     started = [
         subprocess.Popen(
-            [sys.executable, "-m", __name__, folder, n], env=env, cwd=Path(__file__).parents[2]
+            [warm_python(), "-m", __name__, folder, n], env=env, cwd=Path(__file__).parents[2]
         )
         for n in "01"
     ]

@@ -5,7 +5,6 @@ import math
 import os
 import shutil
 import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -15,6 +14,7 @@ from configurator.huggingface.reading import read_huggingface
 from configurator.huggingface.weight_files import check_weights
 from configurator.huggingface.weight_map import weight_map
 from configurator.huggingface.weight_names import naming_of
+from tests.support.warm_python import warm_python
 from tests.train.test_data import write_indexed
 
 SEQ = 32
@@ -143,18 +143,15 @@ def first_loss(work, folder, data, tp):
     """The loss of step 1, which is that of the initial weights."""
 
     def configure(*words):
-        command = [sys.executable, "-m", "configurator", *words]
+        command = [warm_python(), "-m", "configurator", *words]
         done = subprocess.run(command, cwd=work, capture_output=True, text=True, timeout=170)
         assert done.returncode == 0, done.stdout + done.stderr
 
     job = f"gpu=cpu gpus={tp} tp={tp} seq={SEQ} gbs=1 model.dropout=0 model.attention_dropout=0"
-    try:
-        configure(f"model={folder}", *job.split(), "out=job")
-        train = ("train", "recipe=job/recipe.yaml", "out=run", "steps=1")
-        configure(*train, f"data={data}", f"init={folder}")
-        return json.loads((work / "run/metrics.jsonl").read_text().splitlines()[0])["loss"]
-    finally:
-        shutil.rmtree(work / "run", ignore_errors=True)  # a real model's checkpoint is 1.5 GB
+    configure(f"model={folder}", *job.split(), "out=job")
+    train = ("train", "recipe=job/recipe.yaml", "out=run", "steps=1", "checkpoints.save=false")
+    configure(*train, f"data={data}", f"init={folder}")
+    return json.loads((work / "run/metrics.jsonl").read_text().splitlines()[0])["loss"]
 
 
 def write_random(folder, **changes):

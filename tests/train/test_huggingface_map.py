@@ -72,6 +72,7 @@ def test_every_stored_row_goes_to_one_place(tmp_path, name):
 COUNTS = st.integers(1, 5)
 
 
+@pytest.mark.slow
 @given(COUNTS, COUNTS, COUNTS, st.booleans(), st.booleans())
 def test_a_group_of_heads_is_whole_in_its_rows(groups, each, pairs, gated, interleaved):
     shape = {"kv_heads": groups, "heads": groups * each, "head_dim": 2 * pairs}
@@ -108,6 +109,7 @@ def test_a_language_model_is_found_within_another(tmp_path, config, prefix):
     assert stored["norm.weight"].name == f"{prefix}norm.weight"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "method"), [("deepseek_v3", "fp8"), ("gpt_oss", "mxfp4"), ("qwen3_5_moe", "fp8")]
 )
@@ -130,6 +132,7 @@ def test_quantized_weights_are_known_by_their_tensors_too(tmp_path):
         check_weights(folder, model_in(folder))
 
 
+@pytest.mark.slow
 def test_prediction_layers_that_the_files_lack_are_planned_with_a_warning(configure, tmp_path):
     write_zeros_for(folder_of(tmp_path, KINDS["glm4_moe"].config | {"num_nextn_predict_layers": 1}))
     warning = "Prediction layer 1 starts from random weights"

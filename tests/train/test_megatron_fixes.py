@@ -12,6 +12,7 @@ from configurator.megatron.releases import at_least
 from configurator.recipes.schema import MEGATRON_RELEASES
 from tests.support.megatron_wheels import python_path
 from tests.support.processes import ENV, LATE_STOP
+from tests.support.warm_python import warm_python
 from tests.train.test_data import write_indexed
 
 pytestmark = pytest.mark.slow
@@ -22,11 +23,11 @@ def run_in_job(configure):
     """Runs Python as the job's launch.sh would; `fixed=False` leaves the fixes out."""
     assert configure("model=llama_tiny engine=megatron-lm gpu=cpu gpus=1 out=job").code == 0
 
-    def run(program, *, fixed=True, own_path=""):
+    def run(program, *, fixed=True, own_path="", python=sys.executable):
         Path("program.py").write_text(program)
         path = os.pathsep.join(filter(None, ["job/megatron_fixes" if fixed else "", own_path]))
         return subprocess.run(
-            [sys.executable, "program.py"],
+            [python, "program.py"],
             env=ENV | {"PYTHONPATH": path},
             capture_output=True,
             text=True,
@@ -110,7 +111,7 @@ LOAD_SHIFTED = """
 
 def test_shifted_master_weights_are_refused_with_the_way_to_repair_them(configure, run_in_job):
     assert configure("model=llama_tiny gpu=cpu gpus=1 zero=1 precision=bf16 out=sharded").code == 0
-    done = run_in_job(WITH_OPTIMIZER + LOAD_SHIFTED)
+    done = run_in_job(WITH_OPTIMIZER + LOAD_SHIFTED, python=warm_python())
     assert done.stdout == "loaded 0\n" and "python -m configurator.train.repair" in done.stderr
 
 
@@ -124,7 +125,7 @@ LOAD_UNDER_OTHER_EXPERTS = """
 
 def test_state_that_was_saved_under_another_ep_is_refused(configure, run_in_job):
     assert configure("model=llama_tiny gpu=cpu gpus=1 zero=1 out=sharded").code == 0
-    error = run_in_job(WITH_OPTIMIZER + LOAD_UNDER_OTHER_EXPERTS).stderr
+    error = run_in_job(WITH_OPTIMIZER + LOAD_UNDER_OTHER_EXPERTS, python=warm_python()).stderr
     assert "saved with ep=1 etp=1, and cannot be loaded with ep=2 etp=1" in error
 
 
@@ -148,7 +149,7 @@ for corpus in ("hundred", "ten"):
 def test_a_small_corpus_starts_or_is_refused_and_never_hangs(run_in_job):
     for name, documents in (("hundred", 100), ("ten", 10)):
         write_indexed(Path(name), [[number] * 8 for number in range(1, documents + 1)])
-    done = run_in_job(BUILD_SPLITS)
+    done = run_in_job(BUILD_SPLITS, python=warm_python())
     assert done.stdout == f"{[list(range(1, 100)), [100], [100]]}\n"
     assert "ten has too few documents (10)" in done.stderr and "validation.share" in done.stderr
 
@@ -205,7 +206,7 @@ PATCHES = {
 
 @pytest.mark.parametrize("release", MEGATRON_RELEASES)
 def test_each_release_imports_and_gets_only_the_patches_that_it_needs(run_in_job, release):
-    done = run_in_job(LIST_PATCHES, own_path=python_path(release))
+    done = run_in_job(LIST_PATCHES, own_path=python_path(release), python=warm_python())
     assert done.returncode == 0, done.stderr
     needed = {name for name, fixed in PATCHES.items() if not (fixed and at_least(release, fixed))}
     if at_least(release, "0.17"):

@@ -8,6 +8,7 @@ import pytest
 from configurator.cli.main import main
 from tests.support.many_runs import Runs
 from tests.support.processes import metrics
+from tests.support.warm_python import warm_python
 from tests.train.test_huggingface_architectures import KINDS
 from tests.train.test_packs import ASSISTANT, END, USER, four_chats, write_chats
 
@@ -101,7 +102,7 @@ def test_tiny_models(first_steps, name):
     assert_same_step(*first_steps[name])
 
 
-def test_a_published_model_through_the_command(tmp_path):
+def test_a_published_model_through_the_command(tmp_path, monkeypatch):
     import torch
     from huggingface_hub import snapshot_download
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -121,6 +122,7 @@ def test_a_published_model_through_the_command(tmp_path):
     words = f"model={folder} mode=sft gpu=cpu gpus=1 seq=96 gbs=1 validation.share=0 data={data}"
     assert main([*words.split(), f"out={out}"]) == 0
     train = f"train recipe={out / 'recipe.yaml'} out={out} steps=1 checkpoints.save=false"
+    monkeypatch.setattr("sys.executable", warm_python())
     assert main(train.split()) == 0
 
     tokenizer, examples = AutoTokenizer.from_pretrained(folder), []

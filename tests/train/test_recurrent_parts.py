@@ -9,21 +9,19 @@ from configurator.errors import ConfiguratorError
 from configurator.train.recurrent_packages import require_kernels
 from tests.support.jobs import recipe_for
 
-torch = pytest.importorskip("torch")
-
-from torch.nn import functional  # noqa: E402
-
-from configurator.train import recurrent_kernels, recurrent_weights  # noqa: E402
-
 pytestmark = pytest.mark.slow
 
 
 def drawn(seed, *shapes):
+    import torch
+
     generator = torch.Generator().manual_seed(seed)
     return [torch.randn(x, generator=generator).requires_grad_() for x in shapes]
 
 
 def assert_same_with_gradients(kernel, definition, inputs):
+    import torch
+
     found, expected = kernel(*inputs), definition(*(x.double() for x in inputs))
     (weights,) = drawn(0, found.shape)
     results = [[x, *torch.autograd.grad((x * weights).sum(), inputs)] for x in (found, expected)]
@@ -33,6 +31,11 @@ def assert_same_with_gradients(kernel, definition, inputs):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_mamba_follows_its_recurrence(seed):
+    import torch
+    from torch.nn import functional
+
+    from configurator.train import recurrent_kernels
+
     pick = random.Random(seed).randint
     seq, groups, width, states, taps = pick(1, 50), pick(1, 3), pick(1, 5), pick(1, 6), pick(1, 5)
     heads, chunk = groups * pick(1, 3), pick(1, 20)
@@ -65,6 +68,11 @@ def test_mamba_follows_its_recurrence(seed):
 
 @pytest.mark.parametrize(("seq", "decay_rate"), [(2, 1), (64, 16), (65, 0.01), (150, 0.1)])
 def test_the_delta_rule_follows_its_recurrence(seq, decay_rate):
+    import torch
+    from torch.nn import functional
+
+    from configurator.train import recurrent_kernels
+
     def gates(alpha, beta):
         return -decay_rate * functional.softplus(alpha), beta.sigmoid()
 
@@ -90,19 +98,25 @@ def test_the_delta_rule_follows_its_recurrence(seq, decay_rate):
 @pytest.mark.parametrize(
     ("preset", "key", "meaning", "low", "high"),
     [
-        ("nemotron_h_tiny", "mixer.A_log", torch.exp, 1, 16),
-        ("nemotron_h_tiny", "mixer.dt_bias", functional.softplus, 0.001, 0.1),
-        ("nemotron_h_tiny", "mixer.D", torch.clone, 1, 1),
-        ("nemotron_h_tiny", "mixer.norm.weight", torch.clone, 1, 1),
-        ("nemotron_h_tiny", "mixer.conv1d.bias.B", torch.clone, -0.5, 0.5),
-        ("qwen3_next_tiny", "self_attention.A_log", torch.exp, 1, 16),
-        ("qwen3_next_tiny", "self_attention.dt_bias", torch.clone, 1, 1),
-        ("qwen3_next_tiny", "self_attention.conv1d.weight.key", torch.clone, -0.5, 0.5),
+        ("nemotron_h_tiny", "mixer.A_log", "exp", 1, 16),
+        ("nemotron_h_tiny", "mixer.dt_bias", "softplus", 0.001, 0.1),
+        ("nemotron_h_tiny", "mixer.D", "itself", 1, 1),
+        ("nemotron_h_tiny", "mixer.norm.weight", "itself", 1, 1),
+        ("nemotron_h_tiny", "mixer.conv1d.bias.B", "itself", -0.5, 0.5),
+        ("qwen3_next_tiny", "self_attention.A_log", "exp", 1, 16),
+        ("qwen3_next_tiny", "self_attention.dt_bias", "itself", 1, 1),
+        ("qwen3_next_tiny", "self_attention.conv1d.weight.key", "itself", -0.5, 0.5),
     ],
 )
 def test_first_weights_span_the_ranges_of_megatron(preset, key, meaning, low, high):
+    import torch
+
+    from configurator.train import recurrent_weights
+
+    meanings = {"exp": torch.exp, "softplus": torch.nn.functional.softplus, "itself": torch.clone}
     model, generator = recipe_for(preset, 1, "cpu").model, torch.Generator().manual_seed(0)
-    values = meaning(recurrent_weights.draw(model, f"decoder.layers.0.{key}", (9999,), generator))
+    weights = recurrent_weights.draw(model, f"decoder.layers.0.{key}", (9999,), generator)
+    values = meanings[meaning](weights)
     assert [values.min().item(), values.max().item()] == pytest.approx([low, high], rel=0.01)
 
 

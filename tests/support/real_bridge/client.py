@@ -11,6 +11,7 @@ from pathlib import Path
 from configurator.engines import engine_for
 from configurator.recipes.schema import Recipe
 from tests.support.real_megatron.jobs import CAPABILITIES
+from tests.support.warm_python import warm_python
 
 JOB_FOLDER, LAUNCH_FOLDER = "/my job", "/my home"
 # The wheels that scripts/test unpacks: of megatron-core, and of Bridge.
@@ -90,7 +91,7 @@ def _replies(module: str, requests: Iterable[dict], wheels: tuple[str, str]) -> 
             raise RuntimeError(f"{folder} is missing. Run scripts/test, or check MEGATRON_BRIDGE.")
     # A subprocess, because the worker fakes packages and imports its own megatron.
     worker = subprocess.run(
-        [sys.executable, "-m", f"tests.support.real_bridge.{module}", *folders],
+        [warm_python(), "-m", f"tests.support.real_bridge.{module}", *folders],
         input=json.dumps(list(requests)),
         cwd=_REPOSITORY,
         capture_output=True,
