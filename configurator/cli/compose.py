@@ -2,13 +2,15 @@
 
 import contextlib
 import copy
+import functools
 import logging
+import pickle
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from hydra import version
 from hydra._internal.callbacks import Callbacks
@@ -19,6 +21,7 @@ from hydra._internal.hydra import Hydra
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.default_element import ResultDefault
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.object_type import ObjectType
 from hydra.core.utils import run_job
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult
@@ -36,6 +39,20 @@ from configurator.cli.overrides import override_of
 from configurator.errors import ConfiguratorError, InputError, named_in, shown, suggestion
 from configurator.files.reading import escape_interpolations, map_text
 
+_T = TypeVar("_T")
+_pickles: dict[Hashable, bytes] = {}
+
+
+def _once(key: Hashable, make: Callable[[], _T]) -> _T:
+    """Return a copy of what `make` first gave. OmegaConf unpickles far faster than it builds."""
+    if key not in _pickles:
+        made = make()
+        try:
+            _pickles[key] = pickle.dumps(made)
+        except (pickle.PicklingError, AttributeError):  # a local class, or one that Hydra reloaded
+            return made
+    return cast(_T, pickle.loads(_pickles[key]))
+
 
 class _Repository(ConfigRepository):
     def __deepcopy__(self, memo: object) -> "_Repository":
@@ -51,6 +68,17 @@ class _Repository(ConfigRepository):
             else x
             for x in self.sources
         ]
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        load = functools.partial(super().load_config, config_path)
+        return _once(config_path, load) if self.is_shipped(config_path) else load()
+
+    def is_shipped(self, config_path: str) -> bool:
+        """Return whether a config comes with a package, and so is the same for every job."""
+        source = self._find_object_source(config_path, ObjectType.CONFIG)
+        if isinstance(source, TeamSource):
+            return source.is_shipped_option(config_path)
+        return source is not None and source.provider in ("hydra", "main", "schema")
 
 
 class Loader(ConfigLoaderImpl):
@@ -105,6 +133,16 @@ class Loader(ConfigLoaderImpl):
         OmegaConf.set_readonly(config.hydra, False)  # as a job that has run leaves it
         config.hydra.sweep.merge_with(master_config.hydra.sweep)  # it is settled later
         return config
+
+    def _compose_config_from_defaults_list(
+        self, defaults: list[ResultDefault], repo: IConfigRepository
+    ) -> DictConfig:
+        """Merge the same shipped configs once, since a sweep's jobs differ mostly in values."""
+        merge = functools.partial(super()._compose_config_from_defaults_list, defaults, repo)
+        configs = tuple((str(x.config_path), x.package) for x in defaults)
+        sources = cast(Any, repo).delegate  # it also has those of hydra.searchpath
+        is_shipped = all(sources.is_shipped(path) for path, _ in configs)
+        return _once(configs, merge) if is_shipped else merge()
 
     def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
         """Give a file that lands in a section of ours the short keys, so that order decides."""
@@ -182,7 +220,9 @@ def compose(settings: Sequence[Setting], places: ConfigPlaces) -> DictConfig:
 
 def typed_values(settings: Sequence[Setting], places: ConfigPlaces | None = None) -> dict[str, Any]:
     """Return the nested values of settings that describe no job of their own."""
-    return read_values(compose(settings, places or ConfigPlaces())).sections
+    # Composing is most of the time that a quick verb takes, and without input it sets nothing.
+    config = compose(settings, places or ConfigPlaces()) if settings or places else DictConfig({})
+    return read_values(config).sections
 
 
 def run_with_callbacks(config: DictConfig, task: Callable[[], int]) -> int:

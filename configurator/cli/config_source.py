@@ -80,6 +80,10 @@ class TeamSource(ConfigSource):
         is_ours = config_path == BASE_CONFIG and config_path != self._primary
         return None if is_ours else file_in(self._folders, config_path)
 
+    def is_shipped_option(self, config_path: str) -> bool:
+        """Return whether a config of this source only names a model, a GPU or the like."""
+        return config_path.partition("/")[0] in GROUPS and self._file(config_path) is None
+
     def is_config(self, config_path: str) -> bool:
         group, _, name = config_path.partition("/")
         is_our_base = self._primary and config_path in ("config", BASE_CONFIG)
