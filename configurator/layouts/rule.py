@@ -17,7 +17,9 @@ class Rule(NamedTuple):
     reason: str  # a format string over the axes, `model`, `training`, `cluster`, `gpus` and `dp`
 
     def check(self, recipe: Recipe, layouts: Layouts) -> Column:
-        return np.broadcast_to(self.holds(recipe, layouts), len(layouts))
+        holds, count = np.asarray(self.holds(recipe, layouts)), len(layouts)
+        # For one layout, np.broadcast_to takes longer than the rule.
+        return holds if holds.shape == (count,) else np.full(count, holds)
 
     def explain(self, recipe: Recipe, layouts: Layouts, row: int = 0) -> str:
         values = layouts.values(row)

@@ -1,5 +1,6 @@
 """Many runs costed at once, row by row, with the search's own formulas."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -65,6 +66,8 @@ class Predictor:
             used = [key_of(name, run.job) for run in runs]
             keys, key_of_run = np.unique(used, return_inverse=True)
             self._keys[name] = keys.tolist(), key_of_run[self._run_of_row]
+        # A fit tries four points, and then asks for the errors and the slopes at the best.
+        self._recent_seconds = functools.lru_cache(maxsize=4)(self._seconds_by_row)
 
     @property
     def keys(self) -> list[str]:
@@ -82,14 +85,17 @@ class Predictor:
             ]
         )
 
-    def _seconds_and_rows(self, values: Values) -> tuple[Column, Column]:
-        table = self._constants_by_row(values)
-        seconds = self._by_row(
+    def _seconds_by_row(self, items: tuple[tuple[str, float], ...]) -> Column:
+        table = self._constants_by_row(dict(items))
+        return self._by_row(
             [
                 step_time(x.shard, x.stages, Constants(*table[:, x.rows])).total
                 for x in self._batches
             ]
         )
+
+    def _seconds_and_rows(self, values: Values) -> tuple[Column, Column]:
+        seconds = self._recent_seconds(tuple(values.items()))
         rows = np.lexsort((seconds, self._excess_bytes, self._run_of_row))[self._first_rows]
         return seconds[rows], rows
 
