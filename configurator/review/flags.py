@@ -30,6 +30,10 @@ TOKENIZER_TYPE = "--tokenizer-type"  # forks and scripts add their own to its ch
 MAX_COUNT = 10**16
 MAX_HINTED_FLAGS = 20  # looking for a near name is slow
 _FLAG = re.compile(r"(--[A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
+# From megatron/post_training/arguments.py, which the entry scripts add to their parser.
+_OF_MODELOPT = re.compile(
+    r"--(export-|modelopt-|enable-gpt-oss$|finetune-(hf-dataset|data-split)$)"
+)
 _WEIGHT = re.compile(r"[\d.]+")
 _ONE_PATH_OR_A_BLEND = ("--data-path", "--train-data-path", "--valid-data-path", "--test-data-path")
 
@@ -187,6 +191,7 @@ class Flags:
         self.release, self.known, self.fork = release, known_flags(release), fork
         self.given, self.keys = dict(given), keys  # `keys` override flags: {"training.gbs": 8}
         self.is_whole = False  # they start Megatron's own script, which adds no flags to them
+        self.has_own_script = False  # they start another one, which may
         self.taken: set[str] = set()
         self.problems: list[Problem] = []
         self.notes: list[str] = []
@@ -220,6 +225,10 @@ class Flags:
                     self.warnings.append(f"{text}. It is passed on, as extra_args asks.")
             elif flag in RENAMED:
                 self._retire(flag, RENAMED[flag], is_stock)
+            elif _OF_MODELOPT.match(flag):
+                self.warnings.append(
+                    f"Megatron-LM takes {shown(flag)} only with ModelOpt installed."
+                )
             elif is_stock and elsewhere:
                 self.problems.append(Problem(elsewhere))
             elif is_stock and len(longer) == 1 and len(flag) > len("--xyz"):

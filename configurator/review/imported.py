@@ -137,6 +137,7 @@ def _flags_of(script: Script, edits: Edits) -> tuple[Flags, dict[str, str]]:
     given = edited(given, {x: edits[x] for x in edits if x in given})
     flags = Flags(given, _flat(keys), release, script.fork)
     flags.is_whole = launched.kind == "script" and _script_name(launched) in _STOCK_SCRIPTS
+    flags.has_own_script = launched.kind == "script" and not _is_stock(launched)
     if assumption:
         flags.notes.append(assumption)
     is_stock = _is_stock(launched)

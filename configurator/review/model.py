@@ -28,6 +28,7 @@ _USUAL_VOCABS = {
 _USUAL_WORDS = {
     *("tokenizer", "tok", "model", "vocab", "encoder", "json", "txt", "bpe", "spm", "spiece"),
     *("gpt", "bert", "base", "large", "uncased", "cased", "llama"),
+    *("tokenizers", "data", "dataset", "datasets", "workspace", "path"),
 }
 _VOCABS_BY_NAME = {  # the first that matches
     r"llama[-_]?3": 128256,
@@ -90,9 +91,14 @@ def _names_tokenizer(flags: Flags) -> bool:
 def _has_usual_files(flags: Flags) -> bool:
     """Return whether the tokenizer's files are not named after another tokenizer."""
     paths = (x for flag in ("--tokenizer-model", "--vocab-file") for x in flags.given.get(flag, ()))
-    names = (text_of(path).rpartition("/")[2].lower() for path in paths)
-    words = (re.findall(r"[a-z]{3,}|\d{2,}", name) for name in names if "$" not in name)
-    return all(map(_USUAL_WORDS.issuperset, words))
+    for path in paths:
+        *_, folder, name = f"/{text_of(path).lower()}".split("/")
+        # A name such as vocab.json says nothing, and then its folder may.
+        parts = [name] if re.search("gpt|bert|llama", name) else [folder, name]
+        known = (part for part in parts if "$" not in part)
+        if not _USUAL_WORDS.issuperset(re.findall(r"[a-z]{3,}|\d{2,}", " ".join(known))):
+            return False
+    return True
 
 
 def _tokenizer_vocab(flags: Flags, architecture: str) -> tuple[int | None, str]:
@@ -102,8 +108,7 @@ def _tokenizer_vocab(flags: Flags, architecture: str) -> tuple[int | None, str]:
         return flags.fork.tokenizers[kind], ""
     # A fork's own flags may choose another tokenizer, or add to its vocabulary.
     is_replaced = any(x not in flags.known and re.search("tokenizer|vocab", x) for x in flags.given)
-    is_usual = kind in _USUAL_VOCABS and not is_replaced
-    if "--vocab-size" in flags and not (is_usual and _names_tokenizer(flags)):
+    if "--vocab-size" in flags and not (kind in _USUAL_VOCABS and _names_tokenizer(flags)):
         size = flags.count("--vocab-size", "model.vocab")
         if kind.startswith("Null"):
             return size + null_tokenizer_extra_ids(flags.release), ""

@@ -27,9 +27,11 @@ _PARSED_SIGNS = re.compile(r"--(img-[hw]|patch-dim|vision-|dino-|grpo-|rl-|langr
 
 # Words in the flags by which forks shape a model, or take its shape from elsewhere.
 _OF_LAYERS = re.compile(
-    r"[-_](experts?|heads?|dim|layers?|ffn|mamba|gdn|granularity|bridge|hf[-_](config|model)"
+    r"[-_](experts?|heads?|dim|layers?|ffn|mlp|mamba|gdn|mtp|attention|attn|linear|hidden|window"
+    r"|activation|embeddings?|residual|granularity|bridge|hf[-_](config|model)"
     r"|model[-_](name|type|size|config))(?![a-z])"
 )
+_OF_EXECUTION = re.compile("overlap|fus(ed|ion)|log|offload|recompute|flash")
 _NAMES_A_MODEL = re.compile(r"--[\w-]*model[-_](name|type|family)")
 _MEGATRONS_SPECS = ("local", "megatron.")
 
@@ -67,7 +69,8 @@ def other_tasks(flags: Flags, own_script: str) -> dict[str, str]:
 
 def unknown_layer_flags(flags: Flags) -> list[str]:
     """Return the undeclared flags that may give the model layers which we do not see."""
-    found = [flag for flag in flags.given if flag not in flags.known and _OF_LAYERS.search(flag)]
+    foreign = (flag for flag in flags.given if flag not in flags.known)
+    found = [flag for flag in foreign if _OF_LAYERS.search(flag) and not _OF_EXECUTION.search(flag)]
     if "--spec" in flags and not flags.peek("--spec").startswith(_MEGATRONS_SPECS):
         found.append("--spec")
     return [flag for flag in found if flag not in flags.fork.flags]

@@ -10,7 +10,7 @@ from configurator.errors import InputError
 
 _MEGATRON_FLAG = re.compile(
     r"--(?:(?:encoder-)?num-layers|hidden-size|num-attention-heads|(?:encoder-)?seq-length"
-    r"|max-position-embeddings|(?:micro|global)-batch-size|train-(?:iters|samples)"
+    r"|max-position-embeddings|(?:micro|global)-batch-size|train-(?:iters|samples)|yaml-cfg"
     r"|(?:tensor|pipeline)-model-parallel-size)(?==|$)"
 )
 _TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")

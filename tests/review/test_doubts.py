@@ -188,6 +188,7 @@ def test_a_second_length_does_not_make_a_t5_of_an_unknown_script():
     [
         "--tokenizer-type HouseTokenizer --tokenizer-model llama3/mine.model",
         "--patch-tokenizer-type Qwen2Tokenizer",
+        "--main-tokenizer-type x --vocab-file gpt2-vocab.json --vocab-size 3200",
         "--tokenizer-type Llama2Tokenizer --extra-vocab-size 293",
     ],
 )
@@ -206,14 +207,16 @@ def test_a_stated_vocabulary_beats_a_tokenizer_that_nobody_named():
 def test_a_tokenizer_of_another_name_does_not_get_llamas_vocabulary():
     flags = f"{NO_TOKENIZER} --tokenizer-type Llama2Tokenizer --tokenizer-model $ROOT/"
     assert imported(write_script(f"{flags}tokenizer.model")).recipe.model.vocab == 32000
-    with pytest.raises(InputError, match=r"give model\.vocab="):
-        imported(write_script(f"{flags}house-100k.model"))
+    for file in ("house-100k.model", "Yi-6B-200K/tokenizer.model"):
+        with pytest.raises(InputError, match=r"give model\.vocab="):
+            imported(write_script(flags + file))
 
 
 @pytest.mark.parametrize(
     ("flags", "entry", "code"),
     [
         ("--num-shared-experts 2", "mine", 2),
+        ("--linear-attention-type gdn", "gpt", 1),
         ("--spec house.layers layer_spec", "gpt", 2),
         ("--qk-nope-head-dim 128", "gpt", 1),
     ],
@@ -265,3 +268,14 @@ def test_a_plan_that_chose_headroom_is_not_told_to_give_it_up(configure):
     best, second = configure(f"{line} format=json").json["candidates"]
     assert second["tight"] and second["step_seconds"] * 1.055 < best["step_seconds"]
     assert checked(configure, "job/launch.sh")[1]["change"] is None
+
+
+def test_a_flag_of_modelopt_is_no_problem_and_is_not_covered():
+    job = imported(write_script(f"{GPT} --export-te-mcore-model"))
+    assert (job.problems, job.uncovered) == ([], ("--export-te-mcore-model",))
+    assert "only with ModelOpt" in job.warnings[0]
+
+
+def test_settings_in_a_yaml_file_are_refused_by_name():
+    with pytest.raises(InputError, match="--yaml-cfg"):
+        imported(write_script("--yaml-cfg gpt.yaml"))

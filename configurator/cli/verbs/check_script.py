@@ -20,6 +20,7 @@ from configurator.review.imported import Imported
 from configurator.review.layout import gpus_of_one_replica
 from configurator.shell.launch_line import text_of
 
+MUCH_SLOWER = 2  # times
 _FIGURES_HOLD = {TOO_LARGE: "If it fitted", MAY_FIT: "If it fits"}
 _CANNOT_TELL = (
     "cannot tell whether it fits: the estimate is too large, but it may fit through settings that "
@@ -119,6 +120,8 @@ def _advice(
         f"Then: {_figures(change.candidate)}{doubt}",
         *(x for x in change.job.bug_warnings if x not in job.bug_warnings),
     ]
+    if candidate and change.candidate.step_seconds > MUCH_SLOWER * candidate.step_seconds:
+        lines.append("That is much slower than if it fitted, so consider more GPUs instead.")
     return lines, _change_data(job, change, "works" if needs_fix else "faster")
 
 
