@@ -73,6 +73,7 @@ def test_a_plan_only_model_gets_a_recipe_and_no_script(configure):
     assert code == 1 and "plan only" in err and not Path("other").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", ["7", "7B", "7b", "7000m", "7e9", "0.007T"])
 def test_spellings_of_size_and_names(configure, size):
     config = yaml.safe_load(configure(f"model=GPT3 size={size} gpu=A100-80GB --cfg job").out)
@@ -87,6 +88,7 @@ def test_spellings_of_an_axis(configure, typed, pinned):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_every_dotted_path_can_be_set(configure):
     """Another model, given field by field, replaces every value of the one that was named."""
     other = "gpu=b200 gpus=16 data=web extra_args=--x env.A=b checkpoints=c"
@@ -128,6 +130,7 @@ def test_a_variable_named_like_a_key_keeps_its_case_and_commas(configure):
     assert read_recipe(RECIPE).launch.env == {"my_format": "A,B"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("typed", "sources"),
     [
@@ -145,6 +148,7 @@ def test_spellings_of_a_blend(configure, typed, sources):
     assert [(x.path, x.weight) for x in read_recipe(RECIPE).training.data] == sources
 
 
+@pytest.mark.slow
 def test_listed_flags_keep_their_spelling(configure):
     assert configure(TINY, "extra_args=[--a,1.50,007,null,--b=c]").code == 0
     assert read_recipe(RECIPE).launch.extra_args == ("--a", "1.50", "007", "null", "--b=c")
@@ -162,6 +166,7 @@ def test_help_lists_keys_and_names(configure):
     assert code == 0 and all(x in out for x in ("grad_precision", "llama3_70b", "dgx-h100"))
 
 
+@pytest.mark.slow
 def test_planning_imports_no_torch_and_writes_only_out(tmp_path):
     program = (
         "import sys; from configurator.cli.main import main; code = main(sys.argv[1:]); "

@@ -12,6 +12,7 @@ def plans(configure):
     return [configure(f"{line} gpus={n} out={n}").json["candidates"][0] for n in (16, 32)]
 
 
+@pytest.mark.slow
 def test_fields_predictions_and_checkpoints(configure, plans):
     document = configure("diff 16 32/recipe.yaml format=json").json
     assert document["fields"]["cluster.gpus"] == {"before": 16, "after": 32}
@@ -30,6 +31,7 @@ def test_fields_predictions_and_checkpoints(configure, plans):
     assert configure("diff 16 16").out == "The recipes are the same.\n"
 
 
+@pytest.mark.slow
 def test_a_recipe_that_cannot_run_is_still_compared(configure, plans):
     edit("32/recipe.yaml", r"tp: \d+", "tp: 3")
     edit("32/recipe.yaml", "layers: 32", "layers: 30")

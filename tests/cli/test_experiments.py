@@ -35,6 +35,7 @@ def resolved(configure):
     return run
 
 
+@pytest.mark.slow
 def test_an_experiment_plans_what_its_keys_would(configure):
     experiment(Q8)
     assert configure(f"{USE} top=2").code == 0
@@ -47,6 +48,7 @@ def test_every_path_is_found_again_from_its_key_in_the_config():
     assert all(path_of(config_key(path)) == path for path in path_types())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("typed", ["seq=32", "training.seq=32", "+seq=32", "++training.seq=32"])
 @pytest.mark.parametrize("written", ["seq: 16", "training: {seq: 16}", "training.seq: 16"])
 def test_the_command_line_wins_in_any_spelling(resolved, written, typed):
@@ -67,6 +69,7 @@ def test_the_later_file_wins_in_any_spelling(resolved):
     assert (config["launch"]["engine"], config["model"]["name"]) == ("lightning", "llama_tiny")
 
 
+@pytest.mark.slow
 def test_choices_follow_the_order_of_files_like_any_key(resolved, monkeypatch):
     write("config", "defaults: [_self_, experiment: null]\nmodel: gpt3_tiny\ngpu: a100\n")
     experiment("model: llama_tiny\ngpu: ${oc.env:CARD}\n")
@@ -121,6 +124,7 @@ def test_a_key_is_taken_back(resolved):
     assert resolved(f"{USE} ~cluster.gpus ~days")["cluster"]["gpus"] == 8
 
 
+@pytest.mark.slow
 def test_groups_of_the_teams_own(resolved):
     write("site/a", "account: alpha\n")
     write("site/b", "account: beta\n")
@@ -160,6 +164,7 @@ def test_a_teams_file_still_shadows_a_preset(resolved, recwarn):
     assert not recwarn.list
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "defaults",
     [
@@ -184,6 +189,7 @@ def test_only_config_path_makes_a_teams_config_yaml_the_primary(resolved):
     assert resolved(f"--config-dir conf {TINY}")["cluster"]["gpus"] == 8
 
 
+@pytest.mark.slow
 def test_interpolation_is_resolved_but_in_text_for_a_shell(configure, monkeypatch):
     monkeypatch.setenv("SCRATCH", "/scratch")
     monkeypatch.setenv("COUNT", "4")
@@ -208,6 +214,7 @@ def test_interpolation_is_resolved_but_in_text_for_a_shell(configure, monkeypatc
     assert (*launch.extra_args, *launch.sbatch_args) == ("--note=${gpus}", "--comment=${gpus}")
 
 
+@pytest.mark.slow
 def test_a_path_that_exists_is_taken_as_it_is(configure):
     """A launch script names its own folder, whatever that is called."""
     Path("a${b}").mkdir()
@@ -216,6 +223,7 @@ def test_a_path_that_exists_is_taken_as_it_is(configure):
     assert configure("check a${b}").code == 0
 
 
+@pytest.mark.slow
 def test_an_export_records_what_its_keys_resolved_to(configure, monkeypatch):
     configure(f"{TINY} engine=megatron-lm out=job")
     with monkeypatch.context() as patch:
@@ -225,6 +233,7 @@ def test_an_export_records_what_its_keys_resolved_to(configure, monkeypatch):
     assert configure("check job").code == 0
 
 
+@pytest.mark.slow
 def test_cfg_and_info(configure):
     experiment(Q8)
     assert "out: jobs/q8-${gpus}\n" in configure(f"{USE} --cfg job").out
@@ -247,6 +256,7 @@ def test_a_list_of_gpus_in_a_file_compares_them(configure):
     assert [read_recipe(Path(f"all/{n}xh100")).training.seed for n in (1, 2)] == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_candidates_command_makes_it_again_despite_a_budget_in_a_file(configure):
     experiment("model: gpt3\ndays: 1\ntokens: 10B\ntflops: 100\n")
     assert configure(f"{USE} top=2 out=job").code == 0
@@ -272,6 +282,7 @@ class Seen:
         return lambda **_: None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mark", "encoding"), [(codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le")]
 )
@@ -284,6 +295,7 @@ def test_an_experiment_from_windows_reads_like_a_clean_one(resolved, mark, encod
     assert resolved(USE) == clean
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -314,6 +326,7 @@ def test_a_mistake_in_an_experiment_is_one_line(configure, text, words):
     assert_refused(configure(f"{TINY} {USE}"), *words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "words"),
     [
@@ -344,6 +357,7 @@ def sweep(configure, line):
     return [job["settings"] for job in configure(f"{line} top=1 format=json").json["jobs"]]
 
 
+@pytest.mark.slow
 def test_glob_choice_and_range(configure):
     write("model/wee_tiny", "base: gpt3_tiny\n")
     line = "-m -cd conf model=glob([gpt3*tiny,wee*]) gpus=range(1,3) precision=choice(bf16)"
@@ -358,10 +372,12 @@ def test_glob_choice_and_range(configure):
     assert all(read_recipe(Path(f"shuffled/seed-{n}")).training.seed == n for n in range(1, 5))
 
 
+@pytest.mark.slow
 def test_a_job_may_come_twice(configure):
     assert sweep(configure, "-m model=gpt3_tiny gpus=1,2,1") == [{"gpus": n} for n in "121"]
 
 
+@pytest.mark.slow
 def test_a_file_may_hold_the_sweep(configure):
     experiment("model: gpt3_tiny\nhydra: {mode: MULTIRUN, sweeper: {params: {gpus: '1,2'}}}\n")
     assert sweep(configure, USE) == [{"gpus": "1"}, {"gpus": "2"}]
@@ -369,6 +385,7 @@ def test_a_file_may_hold_the_sweep(configure):
     assert configure("check generated/sweep").code == 0
 
 
+@pytest.mark.slow
 def test_swept_experiments_go_to_their_own_out(configure):
     for name in "ab":
         experiment(f"model: gpt3_tiny\nout: jobs/{name}-${{gpus}}\n", name)
@@ -378,6 +395,7 @@ def test_swept_experiments_go_to_their_own_out(configure):
     assert configure("check jobs").code == 0
 
 
+@pytest.mark.slow
 def test_a_study_shows_progress_and_sums_its_gpu_hours(configure):
     line = "-m model=qwen sizing=scaling size=0.1,0.3 tokens=20x gpus=32 top=1 price=2"
     result = configure(f"{line} format=json")

@@ -34,6 +34,7 @@ def write(name, text):
     Path(name).write_text(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("word", "allowed"),
     [
@@ -61,6 +62,7 @@ def test_spellings_of_a_pin(configure, word, allowed):
     assert printed(configure, word)[word.partition("=")[0]] == allowed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("typed", "libraries"),
     [
@@ -77,6 +79,7 @@ def test_spellings_of_libraries(configure, typed, libraries):
     assert printed(configure, f"libraries={typed}")["cluster"]["libraries"] == libraries
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "way_out"),
     [
@@ -113,6 +116,7 @@ def test_the_text_of_a_value_is_read_back(modules, offloaded, graphs):
         assert read_pins({axis: text})[axis] == (value,) and shlex.quote(text) == text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("word", "engine"),
     [
@@ -129,6 +133,7 @@ def test_what_our_trainer_cannot_run_implies_megatron_lm(configure, word, engine
     assert Path("job/launch.sh").exists()
 
 
+@pytest.mark.slow
 def test_a_pin_moves_an_open_release_and_a_set_one_is_offered_the_move(configure):
     line = f"{EXPERTS} ep_overlap=true recompute=full"
     assert configure(f"{line} format=json").json["megatron"] == "0.21.0"
@@ -137,6 +142,7 @@ def test_a_pin_moves_an_open_release_and_a_set_one_is_offered_the_move(configure
     assert code == 1 and "\n  megatron=0.21 " in err and "\n  ep_overlap=auto " in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "expected"),
     [("gpu=h100", "tensorwise"), ("gpu=b200", "mxfp8"), ("gpu=b200 fp8_recipe=delayed", "delayed")],
@@ -147,6 +153,7 @@ def test_the_fp8_recipe_is_the_typed_one_or_the_gpus_usual(configure, words, exp
     assert f"fp8 ({expected})" in configure("recipe=job top=1 pp=1").out
 
 
+@pytest.mark.slow
 def test_the_fp8_recipe_follows_the_request_like_any_field(configure):
     write("conf/experiment/a.yaml", "# @package _global_\nprecision: fp8\nfp8_recipe: delayed\n")
     assert configure(f"--config-dir conf +experiment=a {DENSE}").code == 0
@@ -162,6 +169,7 @@ def test_the_fp8_recipe_follows_the_request_like_any_field(configure):
     assert read_recipe(recipe).kernels.fp8_recipe == "delayed"
 
 
+@pytest.mark.slow
 def test_files_set_the_keys_and_the_folder_keeps_them(configure):
     write("conf/cluster/lab.yaml", "base: dgx-h100\nlibraries: DeepEP\n")
     keys = "cluster: lab\ndispatcher: deepep\nep_overlap: yes\nrecompute_modules: [layernorm]\n"
@@ -180,6 +188,7 @@ def test_files_set_the_keys_and_the_folder_keeps_them(configure):
     assert read_recipe(Path("job")).layout.dispatcher == "alltoall"
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_lists_as_values(configure):
     line = f"-m {EXPERTS} libraries=[],[deepep] recompute_modules=[layernorm,moe_act],moe"
     code, out, err = configure(f"{line} format=csv")
@@ -193,6 +202,7 @@ def test_a_sweep_takes_lists_as_values(configure):
     assert configure("check job").code == 0
 
 
+@pytest.mark.slow
 def test_each_candidates_header_makes_it_again(configure):
     pins = "ep_overlap=[0,1] recompute_modules=[[layernorm,moe_act],[moe_act]] loss=[plain,native]"
     line = f"{EXPERTS.replace('top=1', 'top=3')} mbs=1 {pins} format=json"
@@ -228,6 +238,7 @@ def test_python_takes_the_same_values():
         plan(base, libraries=["nccl"])
 
 
+@pytest.mark.slow
 def test_a_stored_job_takes_expandable_segments_only_when_it_is_planned_again(configure):
     assert configure(EXPERTS).code == 0
     old = Path("job/recipe.yaml").read_text().replace("  expandable_segments: true\n", "")

@@ -17,6 +17,7 @@ def composed(*overrides):
         return hydra.compose("config", list(overrides))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [

@@ -44,6 +44,7 @@ def started_flags(folder):
     return sorted(f"--{flag}".strip() for flag in f"\n{printed}".split("\n--"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", WITH_FLAGS)
 def test_a_recipe_without_kernels_gives_the_flags_that_it_gave(configure, folder):
     assert "kernels" not in Path(folder, "recipe.yaml").read_text()

@@ -46,6 +46,7 @@ def follow(configure, message, ending=""):
     assert configure("", *shlex.split(command)).code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "old", "new", "line"),
     [
@@ -80,6 +81,7 @@ def test_an_edit_that_changes_nothing_passes(configure, planned):
     passes(configure, "check job")
 
 
+@pytest.mark.slow
 def test_a_changed_config_json_or_source_recipe_counts(configure):
     shape = {"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 2, "n_positions": 64}
     Path("hf").mkdir()
@@ -94,6 +96,7 @@ def test_a_changed_config_json_or_source_recipe_counts(configure):
     assert read_recipe(Path("jobs/b")).model.layers == 4
 
 
+@pytest.mark.slow
 def test_a_request_that_is_broken_fails_and_one_that_is_not_here_is_noted(configure, planned):
     edit(EXPERIMENT, "gpus", "gups")
     code, _, err = configure("check job")
@@ -105,6 +108,7 @@ def test_a_request_that_is_broken_fails_and_one_that_is_not_here_is_noted(config
     assert configure("update job").code == 2
 
 
+@pytest.mark.slow
 def test_the_request_is_found_from_anywhere_and_after_a_move(configure, planned, monkeypatch):
     edit(EXPERIMENT, "gpus: 8", "gpus: 16")
     with monkeypatch.context() as patch:
@@ -118,6 +122,7 @@ def test_the_request_is_found_from_anywhere_and_after_a_move(configure, planned,
     assert read_request(Path("far/away/job")).directory == "../../.."
 
 
+@pytest.mark.slow
 def test_variables_are_as_they_were_when_planned(configure, monkeypatch):
     monkeypatch.setenv("SCRATCH", "/mine")
     passes(configure, "model=gpt3_tiny top=1 out=job checkpoints=${oc.env:SCRATCH}/c")
@@ -128,6 +133,7 @@ def test_variables_are_as_they_were_when_planned(configure, monkeypatch):
     assert recipe().training.checkpoints.folder == "/ours/c"
 
 
+@pytest.mark.slow
 def test_what_a_sweep_or_the_clock_gave_stays(configure):
     line = "checkpoints=/c/${hydra:job.num}/${now:%f} tokenizer=${oc.env:UNSET_HERE,${now:%f}}"
     passes(configure, f"-m model=gpt3_tiny gpus=1,2 top=1 out=all {line}")
@@ -139,6 +145,7 @@ def test_what_a_sweep_or_the_clock_gave_stays(configure):
     assert read_recipe(Path("all/gpus-2")).training == replace(before, seed=5)
 
 
+@pytest.mark.slow
 def test_a_variable_that_chose_a_file_is_remembered(configure, monkeypatch):
     for name in "ab":
         write(f"site/{name}", f"# @package _global_\ntokenizer: {name}\n")
@@ -150,12 +157,14 @@ def test_a_variable_that_chose_a_file_is_remembered(configure, monkeypatch):
     assert "request" not in passes(configure, "check .")
 
 
+@pytest.mark.slow
 def test_a_deadline_that_was_moved_too_near_fails(configure, planned):
     edit(EXPERIMENT, "gpus: 8", "gpus: 8\ndays: 0.01")
     code, _, err = configure("check job")
     assert code == 1 and "now has days=0.01" in err and configure("update job").code == 1
 
 
+@pytest.mark.slow
 def test_files_that_are_gone_are_named(configure, planned):
     for name in ("launch.sh", "request.yaml"):
         Path("job", name).unlink()
@@ -163,6 +172,7 @@ def test_files_that_are_gone_are_named(configure, planned):
     assert "no job's folder" in configure("check conf").err
 
 
+@pytest.mark.slow
 def test_keeping_one_edit_drops_no_other(configure, planned):
     edit(RECIPE, "seed: 1234", "seed: 7")
     edit(RECIPE, "lr: 0.001", "lr: 0.002")
@@ -171,6 +181,7 @@ def test_keeping_one_edit_drops_no_other(configure, planned):
     assert (recipe().training.seed, recipe().training.lr) == (1234, 0.002)
 
 
+@pytest.mark.slow
 def test_another_winner_after_an_upgrade_is_a_note_with_the_gain(configure, monkeypatch):
     with monkeypatch.context() as patch:  # an older release, which ranked a slow layout first
         patch.setattr(ranking, "winner", lambda table: len(table) - 1)
@@ -186,6 +197,7 @@ def test_another_winner_after_an_upgrade_is_a_note_with_the_gain(configure, monk
     assert "ranks first" not in passes(configure, "check job")
 
 
+@pytest.mark.slow
 def test_other_figures_after_an_upgrade_are_a_note_and_are_not_taken(
     configure, planned, monkeypatch
 ):
@@ -197,6 +209,7 @@ def test_other_figures_after_an_upgrade_are_a_note_and_are_not_taken(
     assert recipe() == planned and not read_request(Path("job")).kept
 
 
+@pytest.mark.slow
 def test_update_keeps_a_layout_that_ties_and_leaves_one_that_does_not_fit(configure, monkeypatch):
     experiment("model: llama3_8b\ngpus: 64\ngpu: h200\n")
     with monkeypatch.context() as patch:
@@ -213,6 +226,7 @@ def test_update_keeps_a_layout_that_ties_and_leaves_one_that_does_not_fit(config
     assert recipe().layout != replace(tied, dp=2 * tied.dp)
 
 
+@pytest.mark.slow
 def test_a_hand_edit_fails_until_it_is_kept_and_then_outlives_updates(configure, planned):
     edit(RECIPE, "  seed: 1234", "  # as in the paper\n  seed: 7  # lucky")
     before = contents("job")
@@ -231,6 +245,7 @@ def test_a_hand_edit_fails_until_it_is_kept_and_then_outlives_updates(configure,
     assert recipe().training.seed == 1234
 
 
+@pytest.mark.slow
 def test_with_both_edited_the_fields_to_keep_must_be_named(configure, planned):
     edit(RECIPE, "seed: 1234", "seed: 7")
     edit(EXPERIMENT, "lr: 0.001", "lr: 0.002")
@@ -239,6 +254,7 @@ def test_with_both_edited_the_fields_to_keep_must_be_named(configure, planned):
     assert (recipe().training.seed, recipe().training.lr) == (7, 0.002)
 
 
+@pytest.mark.slow
 def test_a_layout_that_was_chosen_stays_while_it_works(configure, planned):
     edit(RECIPE, r"mbs: \d+", "mbs: 1")
     edit(RECIPE, "fused_bias_dropout: true", "fused_bias_dropout: false")
@@ -254,6 +270,7 @@ def test_a_layout_that_was_chosen_stays_while_it_works(configure, planned):
     assert not read_request(Path("job")).kept
 
 
+@pytest.mark.slow
 def test_an_edited_launch_file_is_kept_until_the_recipe_changes(configure, planned):
     edit("job/launch.sh", "^export JOB_DIR", "export JOB_DIR\nexport NCCL_DEBUG=INFO")
     assert configure("check job").code == 1 and configure("update job").code == 2
@@ -268,6 +285,7 @@ def test_an_edited_launch_file_is_kept_until_the_recipe_changes(configure, plann
     assert "Kept" not in passes(configure, "check job")
 
 
+@pytest.mark.slow
 def test_planning_again_from_its_own_recipe_keeps_the_request(configure, planned):
     passes(configure, "recipe=job gpus=16 tp=2 out=job")
     assert (
@@ -281,6 +299,7 @@ def test_planning_again_from_its_own_recipe_keeps_the_request(configure, planned
     assert (recipe().training.lr, recipe().cluster.gpus, recipe().layout.tp) == (0.002, 16, 2)
 
 
+@pytest.mark.slow
 def test_what_an_export_in_place_chose_outlives_an_update(configure, planned):
     candidate = max(Path("job/candidates").iterdir())
     layout = read_recipe(candidate).layout
@@ -293,6 +312,7 @@ def test_what_an_export_in_place_chose_outlives_an_update(configure, planned):
     assert "--lr 0.002" in Path("job/launch.sh").read_text()
 
 
+@pytest.mark.slow
 def test_another_job_in_the_folder_takes_the_request_away(configure, planned):
     passes(configure, "model=llama_tiny top=1 out=other")
     passes(configure, "export recipe=other out=job")
@@ -308,12 +328,14 @@ def test_a_gitignore_of_the_users_stays(configure):
     assert Path(".gitignore").read_text() == "mine\n"
 
 
+@pytest.mark.slow
 def test_one_folder_that_fails_stops_no_other(configure, planned):
     edit(EXPERIMENT, "gpus: 8", "gpus: 16")
     code, out, _ = configure("update nothing job format=json")
     assert code == 2 and [x["status"] for x in json.loads(out)["folders"]] == ["failed", "updated"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
@@ -371,6 +393,7 @@ def test_released_folders_are_updated_without_a_change_of_recipe(configure):
         assert read_recipe(Path(folder)) == stored and read_request(Path(folder))
 
 
+@pytest.mark.slow
 def test_a_request_of_format_1_still_holds(configure):
     """Users have such folders, so never refresh the sample."""
     unpack("request-format-1.tar.xz")

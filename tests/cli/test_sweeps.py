@@ -12,6 +12,7 @@ def summary():
     return list(csv.DictReader(Path("generated/sweep/summary.csv").read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_a_folder_for_each_job_and_one_summary(configure):
     code, out, _ = configure("-m model=gpt3,llama size=1.3,7 gpus=32,64 top=1")
     rows = summary()
@@ -21,6 +22,7 @@ def test_a_folder_for_each_job_and_one_summary(configure):
         assert (recipe.model.family, recipe.cluster.gpus) == (row["model"], int(row["gpus"]))
 
 
+@pytest.mark.slow
 def test_jobs_that_fail_stop_no_other(configure):
     code, out, err = configure("-m model=llama3_70b gpus=1,64,8 top=1 format=json")
     statuses = ["no plan", "ok", "no plan"]
@@ -30,12 +32,14 @@ def test_jobs_that_fail_stop_no_other(configure):
     assert [x.name for x in Path("generated/sweep").iterdir() if x.is_dir()] == ["gpus-64"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["gpus=8,0", "gpu=h100,h10", "format=json,csv"])
 def test_a_mistyped_value_is_refused_before_any_job(configure, setting):
     assert configure(f"-m model=gpt3_tiny {setting}").code == 2
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_lists_and_text_are_not_swept(configure):
     line = "-m model=gpt3_tiny gpus=2,4 tp=[1,2] env.A=a,b data=[1,a(1),2,b] top=1"
     assert configure(line).code == 0
@@ -50,6 +54,7 @@ def test_an_edited_summary_stops_the_sweep_before_it_starts(configure):
     assert [path.read_text() for path in Path("out").iterdir()] == ["mine"]
 
 
+@pytest.mark.slow
 def test_formulas_stay_text(configure):
     assert configure("-m model=gpt3_tiny gpus=1,2 top=1 model.name==SUM(1,2)").code == 0
     assert {row["model_name"] for row in summary()} == {"'=SUM(1,2)"}

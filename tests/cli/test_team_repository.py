@@ -29,6 +29,7 @@ def team(configure, monkeypatch):
     monkeypatch.chdir("team")
 
 
+@pytest.mark.slow
 def test_the_example_is_current_and_its_experiments_plan(configure):
     assert configure("update jobs").out == "jobs/q8: up to date.\n"
     assert configure("--config-dir conf +experiment=q8_half top=1").code == 0
@@ -36,6 +37,7 @@ def test_the_example_is_current_and_its_experiments_plan(configure):
     assert configure("check .").out.count(": ok.") == 2
 
 
+@pytest.mark.slow
 def test_a_clone_passes_and_a_pull_request_is_small(configure, monkeypatch):
     line = f"--config-dir {Path('conf').absolute()} +experiment=q8 engine=megatron-lm out=jobs/lm"
     assert configure(line).code == 0

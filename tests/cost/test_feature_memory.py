@@ -263,6 +263,7 @@ def random_layout(job, rng):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["llama3_8b", "deepseek_v3", "nemotron_h_tiny"])
 @pytest.mark.parametrize("training", [{}, {"precision": "fp8"}, {"lora_rank": 8}])
 def test_any_mix_of_features_lies_between_its_floor_and_its_headroom(preset, training):

@@ -11,6 +11,7 @@ def cases():
     return derivation.published_cases()
 
 
+@pytest.mark.slow
 def test_the_allowances_are_those_that_the_script_derives(cases):
     assert derivation.allowances(cases) == (headroom.EXPECTED, headroom.WITH_HEADROOM)
 

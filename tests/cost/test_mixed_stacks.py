@@ -62,6 +62,7 @@ def simulated_peaks(order, chunks, microbatches, saved):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 @pytest.mark.parametrize("groups", [1, 4])
 def test_activations_peak_as_in_the_simulation(seed, groups):

@@ -1,5 +1,6 @@
 import re
 
+import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,6 +21,7 @@ def test_comments_stay_at_their_keys():
     assert with_comments_of(old, new, OURS) == expected
 
 
+@pytest.mark.slow
 @given(st.dictionaries(st.integers(1, len(OLD) - 1), st.booleans(), max_size=8))
 def test_no_comment_is_lost_and_no_value_changes(places):
     lines = list(OLD)

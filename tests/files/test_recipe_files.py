@@ -75,6 +75,7 @@ def test_each_header_makes_its_file_again(configure, line):
         assert Path("again/recipe.yaml").read_text() == text
 
 
+@pytest.mark.slow
 def test_the_same_request_gives_the_same_bytes_anywhere(configure, tmp_path, monkeypatch):
     assert configure("model=t5_tiny gpus=4 out=one").code == 0
     (tmp_path / "else where").mkdir()
@@ -83,6 +84,7 @@ def test_the_same_request_gives_the_same_bytes_anywhere(configure, tmp_path, mon
     assert files_in(tmp_path / "one") == files_in(tmp_path / "two")
 
 
+@pytest.mark.slow
 def test_planning_again_keeps_batch_and_padded_vocabulary(configure):
     assert configure("model=gpt3 size=7 gpus=24 tp=8 top=1 out=old").code == 0
     assert configure("recipe=old/recipe.yaml gpus=128 tp=[1,2] top=1 out=new").code == 0
@@ -142,6 +144,7 @@ def test_check_answers_for_every_file(configure):
     assert f"{SAMPLE},ok" in out
 
 
+@pytest.mark.slow
 def test_export_follows_an_edited_recipe_and_leaves_it_alone(configure):
     assert configure("model=gpt3_tiny gpus=2 seed=11 engine=megatron-lm out=job").code == 0
     recipe = Path("job/recipe.yaml")

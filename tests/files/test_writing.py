@@ -25,6 +25,7 @@ def test_our_own_files_are_replaced(configure):
     assert os.access("job/launch.sh", os.X_OK)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["recipe.yaml", "launch.sh", "candidates/02-*"])
 def test_an_edited_file_is_lost_only_on_request(configure, name):
     assert configure(TINY).code == 0
@@ -48,6 +49,7 @@ def test_stale_candidates_go_unless_they_were_edited(configure):
     assert edited.read_text() == Path("job/notes.txt").read_text() == "mine"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("out", ["file", "file/below", f"new/{'x' * 300}"], ids=len)
 def test_an_unwritable_out_leaves_nothing(configure, out):
     Path("file").write_text("mine")
@@ -75,6 +77,7 @@ def test_nothing_outside_out_is_touched(configure):
     assert Path("outside").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_damaged_manifest_vouches_for_nothing(configure):
     assert configure(TINY).code == 0
     Path("job", MANIFEST_NAME).write_text("{")

@@ -66,6 +66,7 @@ def writer_that_gets(number, step, folder, files, **options):
     return process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep_others", [False, True])
 @pytest.mark.parametrize("names", [SLURM, KUBEFLOW], ids=["same files", "other files"])
 def test_a_kill_at_any_step_leaves_one_job_and_the_next_write_tidies_up(
@@ -92,6 +93,7 @@ def test_a_kill_at_any_step_leaves_one_job_and_the_next_write_tidies_up(
     assert writer.exitcode == 0 and left == new | USERS and seen == {"old", "new"}
 
 
+@pytest.mark.slow
 def test_a_writer_that_was_taken_for_dead_spoils_nothing_when_it_wakes(tmp_path, monkeypatch):
     monkeypatch.setattr(staging, "ABANDONED_SECONDS", 0)
     for step in itertools.count():
@@ -122,6 +124,7 @@ def no_flock(*_):
     raise OSError(errno.ENOSYS, "Function not implemented")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", [1, 4])
 def test_racing_writers_all_succeed_and_leave_one_whole_job(tmp_path, monkeypatch, hosts):
     monkeypatch.setattr(fcntl, "flock", no_flock)
@@ -168,6 +171,7 @@ def test_a_recipe_that_is_to_be_kept_is_judged_while_nobody_else_writes(tmp_path
     assert visible(folder) == job("new") | {"recipe.yaml": "old"} | USERS
 
 
+@pytest.mark.slow
 def test_an_export_takes_the_launch_files_of_the_job_that_it_replaces(configure):
     assert configure(f"{TINY} engine=lightning launcher=slurm").code == 0
     assert configure("export recipe=job launcher=torchrun out=job").code == 0

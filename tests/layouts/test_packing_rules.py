@@ -41,6 +41,7 @@ def test_bridge_is_refused_without_fused_attention_and_our_trainer_is_not(config
     assert configure(f"{job} engine=megatron-core").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "note"),
     [

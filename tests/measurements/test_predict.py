@@ -61,6 +61,7 @@ def test_layouts_that_we_would_not_emit_are_answered(predict):
     assert all(answer["step_seconds"] > 0 < answer["peak_memory_gib"] for answer in predict(*odd))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -255,6 +256,7 @@ def test_calibration_says_when_it_does_not_help(configure, predict):
     assert calibrated == shipped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "words"), [(1000, "100 times"), (0.2, "at their peak")])
 def test_calibration_refuses_times_in_another_unit(configure, predict, factor, words):
     write_measured(predict, [1, 1, factor, 1, 1, 1])

@@ -59,6 +59,7 @@ def test_a_release_that_cannot_build_the_model_is_refused_with_the_way_out(confi
     assert result.code and "Use megatron=0.17, or auto" in result.err
 
 
+@pytest.mark.slow
 def test_an_open_release_moves_on_for_a_layout_and_export_keeps_it(configure):
     line = "model=nemotron_h_tiny gpus=2 recompute=full top=1"
     assert "megatron=0.18" in configure(f"{line} megatron=0.16").err

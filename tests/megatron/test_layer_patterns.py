@@ -36,6 +36,7 @@ def test_a_huge_pattern_is_refused_before_it_is_made(text):
         patterns.frequency_in(text)
 
 
+@pytest.mark.slow
 def test_every_pattern_has_one_entry_for_each_layer():
     recipes = [job(name) for name in PRESET_FAMILIES]
     recipes += [random_job(kind, seed, "0.21", {"pp": 4}) for kind in KINDS for seed in range(3)]

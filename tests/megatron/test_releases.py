@@ -16,6 +16,7 @@ def with_line(line):
     return "edited.yaml"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("typed", "recorded"),
     [("auto", "0.16.1"), ("0.16", "0.16.1"), ("0.18.0", "0.18.2"), ("0.20", "0.20.1")],
@@ -25,6 +26,7 @@ def test_the_recipe_records_the_release(configure, typed, recorded):
     assert f"\nmegatron: {recorded}\n" in Path("job/recipe.yaml").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("typed", ["0.15", "0.22", "0.9.0", "21", "latest", "0.2.0"])
 def test_another_release_is_refused_with_the_choices(configure, typed):
     result = configure(f"{JOB} megatron={typed}")
@@ -38,6 +40,7 @@ def test_check_reads_the_line_of_a_recipe(configure):
     assert read_recipe(Path(with_line("megatron: 0.20"))).launch.megatron == "0.20.1"
 
 
+@pytest.mark.slow
 def test_planning_again_keeps_the_release_unless_it_is_typed(configure):
     configure(f"{JOB} megatron=0.19")
     again = "recipe=job/recipe.yaml gpus=4 top=1 format=json"
@@ -45,6 +48,7 @@ def test_planning_again_keeps_the_release_unless_it_is_typed(configure):
     assert configure(f"{again} out=b megatron=auto").json["megatron"] == "0.16.1"
 
 
+@pytest.mark.slow
 def test_check_judges_by_the_recipes_release_or_by_the_one_that_is_typed(configure):
     configure(f"{JOB} model.rope_scaling.kind=yarn model.rope_scaling.factor=4")
     substitution = "plain RoPE for yarn scaling"
@@ -55,6 +59,7 @@ def test_check_judges_by_the_recipes_release_or_by_the_one_that_is_typed(configu
         assert result.code == 0 and substitution not in result.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mine.yaml", "mine.yml", "job/mine.yml"])
 def test_check_refuses_an_older_release_for_the_recipe_that_is_named(configure, name):
     assert configure(JOB).code == 0
@@ -62,6 +67,7 @@ def test_check_refuses_an_older_release_for_the_recipe_that_is_named(configure, 
     assert [configure(f"check {name} megatron={x}").code for x in ("0.18", "0.19")] == [1, 0]
 
 
+@pytest.mark.slow
 def test_an_export_records_its_release_in_the_recipe(configure):
     assert configure(JOB).code == configure("export recipe=job out=job megatron=0.19").code == 0
     assert read_recipe(Path("job")).launch.megatron == "0.19.2"
@@ -77,6 +83,7 @@ def test_auto_keeps_the_release_that_someones_script_needs(configure):
     assert read_recipe(Path("again")).launch.megatron == "0.19.2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["0.16", "0.19"])
 @pytest.mark.parametrize("model", ["llama_tiny", "bert_tiny"])
 def test_a_script_that_starts_our_launch_script_is_read_through(configure, model, release):
@@ -87,12 +94,14 @@ def test_a_script_that_starts_our_launch_script_is_read_through(configure, model
         assert result.code == 0, result.err
 
 
+@pytest.mark.slow
 def test_a_sweep_over_releases_keeps_the_zero_of_0_20(configure):
     assert configure(f"-m {JOB} megatron=0.19,0.20").code == 0
     recorded = sorted(read_recipe(x).launch.megatron for x in Path("job").glob("*/recipe.yaml"))
     assert recorded == ["0.19.2", "0.20.1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "is_exact"),
     [("", False), ("megatron=0.19", True), ("engine=bridge", True)],

@@ -208,6 +208,7 @@ def read_back(recipe):
     return import_job(script)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_seed", range(0, 300, 50))
 def test_recipe_to_flags_to_recipe_is_the_identity(first_seed):
     for seed in range(first_seed, first_seed + 50):
@@ -217,6 +218,7 @@ def test_recipe_to_flags_to_recipe_is_the_identity(first_seed):
         assert dataclasses.asdict(read.recipe) == dataclasses.asdict(recipe), seed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", architectures.KINDS)
 def test_todays_architectures_are_read_back_as_they_were_written(kind):
     jobs = (architectures.random_job(kind, n, x) for n, x in enumerate(MEGATRON_RELEASES * 2))

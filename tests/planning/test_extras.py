@@ -16,6 +16,7 @@ def keys_of(document):
     return {key for x in document["extras"] for key in re.findall(r"(\w+)=", x["setting"])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
@@ -48,6 +49,7 @@ def test_the_lines_say_which_extras_change_numerics(configure):
     assert re.search(r"\nWith precision=fp8 .* \d+% faster, but the numerics", configure(DENSE).out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "key"),
     [
@@ -69,6 +71,7 @@ def test_a_stored_recipe_is_told_the_engine_too(configure):
     assert "precision=fp8 engine=megatron-lm" in settings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", ["-m seed=1,2", "gpus=[1,2]", "format=csv"])
 def test_none_is_planned_where_nobody_sees_it(configure, monkeypatch, words):
     monkeypatch.delattr(plan_verb, "extras_of")

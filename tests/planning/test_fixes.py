@@ -72,6 +72,7 @@ def test_an_illegal_pin_is_named_even_where_nothing_would_fit(configure):
     assert "\nep=auto makes it legal, but is not enough. Nothing fits" in err
 
 
+@pytest.mark.slow
 def test_fewer_gpus_are_offered_where_an_odd_count_allows_no_sharding(configure):
     assert "gpus=1024" in fixes_in(configure("model=llama31_405b gpus=1028").err)
 
@@ -86,6 +87,7 @@ def test_text_without_a_tokenizer_is_pointed_out(configure, more, noted):
     assert ("needs a tokenizer" in configure(f"model=llama_tiny data=a.txt {more}").out) == noted
 
 
+@pytest.mark.slow
 def test_a_small_shortfall_is_mended_by_bf16_gradients(configure):
     # They save memory only where enough ranks share the optimizer's fp32 copy.
     line = "model=gpt3 size=7 gpus=16 tp=1 pp=1 cp=1 top=1"
@@ -95,6 +97,7 @@ def test_a_small_shortfall_is_mended_by_bf16_gradients(configure):
     assert configure(f"{line} grad_precision=bf16").code == 0
 
 
+@pytest.mark.slow
 def test_what_frees_the_optimizers_memory_is_offered(configure):
     line = "model=gpt3 size=3 gpus=1 mbs=2 offload=none engine=megatron-core top=1"
     line += " recompute=none activation_offload=none"
@@ -104,6 +107,7 @@ def test_what_frees_the_optimizers_memory_is_offered(configure):
     assert {"offload=auto", moments} <= set(fixes_in(configure(line).err))
 
 
+@pytest.mark.slow
 def test_an_implied_pin_goes_with_the_one_that_implies_it(configure):
     line = "model=gpt3_126m gpus=1 top=1 recompute_modules="
     change, name = re.search(

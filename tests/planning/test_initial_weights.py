@@ -28,6 +28,7 @@ def weights(configure):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
@@ -44,6 +45,7 @@ def test_another_model_than_the_weights_is_refused(configure, weights, keys, cau
     assert configure(f"{JOB} {keys} init=null").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "change"),
     [
@@ -90,12 +92,14 @@ def test_a_scaling_that_the_release_would_drop_is_refused(configure, weights):
     assert code == 2 and "plain RoPE for yarn" in err and "megatron=0.19" in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", ["init=elsewhere", "engine=deepspeed", "engine=megatron-lm"])
 def test_what_would_load_or_cannot_be_known_here_is_planned(configure, weights, keys):
     assert configure(f"{JOB} model.rope_theta=5e5 {keys}").code == 0
     assert configure("check job").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", [x for x in DAMAGE if x != "does not exist"])
 def test_weights_that_cannot_be_read_fail_every_verb(configure, weights, message):
     assert configure(JOB).code == 0
@@ -107,6 +111,7 @@ def test_weights_that_cannot_be_read_fail_every_verb(configure, weights, message
         plan(read_recipe(Path("job")))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_ours_must_be_of_the_same_model(configure):
     configure("model=llama_tiny gpu=cpu top=1 out=first")
     first, step = read_recipe(Path("first")), Path("first/checkpoints/step-0000001")
@@ -120,6 +125,7 @@ def test_a_checkpoint_of_ours_must_be_of_the_same_model(configure):
     assert "checkpoint of another model" in configure("check second").err
 
 
+@pytest.mark.slow
 def test_weights_that_may_come_later_are_planned_with_a_warning(configure):
     configure("model=llama_tiny gpu=cpu top=1 out=first")
     for init, warning in (("first", "no checkpoint yet"), ("elsewhere", "was not checked")):
@@ -129,6 +135,7 @@ def test_weights_that_may_come_later_are_planned_with_a_warning(configure):
     assert "another model" in configure("recipe=first init=first model.layers=7").err
 
 
+@pytest.mark.slow
 def test_the_weights_are_checked_without_torch(configure, weights):
     code = "import sys; from configurator.cli.main import main; "
     code += f"assert main({JOB.split()}) == 0; assert 'torch' not in sys.modules"

@@ -39,6 +39,7 @@ def batch_over_law(recipe):
     return training.gbs * training.seq / (0.58 * training.tokens**0.571)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "extrapolates"),
     [
@@ -62,6 +63,7 @@ def test_rate_batch_schedule_and_tokens_follow_the_law(planned, line, extrapolat
     assert "follow Step Law" in notes and ("That extrapolates" in notes) == extrapolates
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "extrapolates"), [(8, False), (100, True)])
 def test_every_expert_counts_and_has_its_own_range(planned, tokens, extrapolates):
     recipe, notes = planned(f"model=qwen_moe sizing=scaling size=2.15 tokens={tokens}")
@@ -101,6 +103,7 @@ def test_a_typed_batch_and_schedule_stay(planned):
     assert recipe.training.lr == law_lr(recipe)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
@@ -114,6 +117,7 @@ def test_where_the_law_was_not_measured_the_defaults_stay(planned, line, reason)
     assert recipe == planned(line)[0] and reason in notes
 
 
+@pytest.mark.slow
 def test_a_stored_recipe_keeps_its_settings_and_hears_the_laws(planned):
     stored, _ = planned("model=llama32_1b tokens=20 out=old")
     by_law = planned("model=llama32_1b tokens=20 sizing=scaling")[0].training
@@ -121,6 +125,7 @@ def test_a_stored_recipe_keeps_its_settings_and_hears_the_laws(planned):
     assert recipe == stored and f"gives lr={by_law.lr:g} gbs={by_law.gbs}." in notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "count"),
     [
@@ -136,6 +141,7 @@ def test_tokens_for_each_parameter_that_size_counts(planned, line, count):
     assert recipe.training.tokens == round(2.5 * count(recipe.model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "far"),
     [
@@ -162,6 +168,7 @@ def test_defaults_far_from_the_law_get_one_line_in_its_range(planned, line, far)
         assert "gbs" not in far or 0.7 < batch_over_law(recipe) < 1.42
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [
@@ -183,6 +190,7 @@ def test_a_budget_gives_the_largest_size_with_its_own_tokens(configure, line):
     assert document["candidates"][0]["days"] <= 2 < larger["candidates"][0]["days"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [
@@ -199,6 +207,7 @@ def test_a_candidates_command_makes_the_same_recipe(configure, line):
     assert read_recipe(Path("again/recipe.yaml")) == read_recipe(second)
 
 
+@pytest.mark.slow
 def test_fixes_for_a_late_run_plan_when_typed(configure):
     line = "model=llama sizing=scaling size=1 tokens=20x gpus=8 days=0.3 top=1 overwrite=true"
     fixes = fixes_in(configure(line).err)

@@ -31,6 +31,7 @@ def lora(preset, gpus=8, gpu="h100", lora_rank=32, **changes):
     )
 
 
+@pytest.mark.slow
 def test_llama3_70b_fits_one_node(configure):
     found = configure("model=llama3_70b mode=lora gpus=8 out=job format=json").json
     # 80 layers, each with these inputs and outputs of its four GEMMs.
@@ -44,6 +45,7 @@ def test_llama3_70b_fits_one_node(configure):
     assert configure("check job").code == 0
 
 
+@pytest.mark.slow
 def test_only_lora_plans_show_adapters(configure):
     line = "model=llama3_8b gpus=8 top=1"
     text = configure(f"{line} mode=lora lora_rank=8 lora_targets=linear_qkv out=a").out
@@ -62,6 +64,7 @@ def test_a_job_without_init_asks_for_its_weights(configure):
     assert "PRETRAINED_CHECKPOINT" in launch.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "expected"),
     [

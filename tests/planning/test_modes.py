@@ -27,6 +27,7 @@ def test_the_chat_modes_have_bridges_defaults(configure, mode, lr, engine):
     assert recipe.launch.engine == engine
 
 
+@pytest.mark.slow
 def test_a_stored_recipe_keeps_its_settings_until_the_mode_changes(configure):
     planned(configure, "model=llama32_1b gpus=8 mode=lora lr=3e-4 lora_rank=8", "lora")
     same = planned(configure, "recipe=lora mode=lora", "same").training
@@ -45,6 +46,7 @@ def test_init_gives_the_tokenizer_of_conversations(configure):
     assert recipe.training.tokenizer == "/elsewhere"
 
 
+@pytest.mark.slow
 def test_conversations_under_another_mode_are_pointed_to_sft(configure):
     job = "model=llama32_1b mode=finetune data=chats.jsonl tokenizer=gpt2"
     planned(configure, job)  # the file may come later
@@ -53,6 +55,7 @@ def test_conversations_under_another_mode_are_pointed_to_sft(configure):
     planned(configure, f"{job} engine=deepspeed entrypoint=own.py", "own")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [

@@ -113,6 +113,7 @@ def test_the_vocabulary_is_padded_once():
     assert wide.model.padded_vocab == modify_cfg(wide, tp=1).model.padded_vocab == 51200
 
 
+@pytest.mark.slow
 def test_interleaving_with_a_bad_batch_is_refused_with_one_that_works(configure):
     line = "model=gpt3_126m gpus=4 tp=1 cp=1 pp=4 vpp=2 mbs=1"
     result = configure(f"{line} gbs=10")

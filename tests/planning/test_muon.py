@@ -28,6 +28,7 @@ def test_the_bounds_change_nothing(recipe, pins):
     assert_bounded_equals_exhaustive(with_muon(recipe), pins)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "reason"),
     [
@@ -46,6 +47,7 @@ def test_what_cannot_run_is_refused_with_its_reason(configure, keys, reason):
     assert not Path("job").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["megatron-core", "megatron-lm", "bridge"])
 def test_nvidias_engines_name_the_package_and_carry_the_fixes(configure, engine):
     result = configure(f"{LLAMA} engine={engine}")

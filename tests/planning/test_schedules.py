@@ -35,6 +35,7 @@ def planned(configure, keys, out="job"):
     return read_recipe(Path(out))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
@@ -62,6 +63,7 @@ def test_a_suggested_count_reads_back_exactly(tokens):
     assert read_count("tokens", tokens_text(tokens)) == tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -87,6 +89,7 @@ def test_what_could_not_run_is_refused(configure, keys, message):
     assert result.code and message in result.err
 
 
+@pytest.mark.slow
 def test_a_schedule_works_in_an_experiment_a_sweep_and_a_stored_request(configure):
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/grow.yaml").write_text(
@@ -116,6 +119,7 @@ def test_the_layout_suits_every_batch():
     assert "batch_schedule" in str(why_illegal(recipe, tp=2, cuda_graphs=True))
 
 
+@pytest.mark.slow
 def test_the_suggested_schedules_give_a_plan(configure):
     keys = f"{LLAMA} tp=1 pp=2 cp=1"
     lines = configure(f"{keys} batch_schedule=[[0,20],[2B,64]]").err.splitlines()
@@ -124,6 +128,7 @@ def test_the_suggested_schedules_give_a_plan(configure):
     assert planned(configure, f"{keys} {fixes[0]}").training.batches == (24, 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "pins"),
     [("llama3_8b", {"zero": (1, 3)}), ("mixtral_8x7b", {"ep_overlap": (False, True), "tp": (1,)})],
@@ -145,6 +150,7 @@ def test_the_search_ranks_by_the_days_of_the_whole_run(preset, pins):
         assert every.seconds[row] * own.training.steps / 86400 == pytest.approx(days, rel=error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "step"),
     [("megatron-core", "step-"), ("megatron-lm", "iter_"), ("bridge", "iter_")],

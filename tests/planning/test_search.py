@@ -123,11 +123,13 @@ def test_the_bounds_change_nothing(recipe, pins):
     assert_bounded_equals_exhaustive(recipe, pins)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "pins"), JOBS)
 def test_the_search_and_a_single_estimate_agree(recipe, pins):
     assert_single_estimates_agree(recipe, pins, 12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_the_bounds_hold_for_mixed_stacks(seed):
     draw = random.Random(seed)
@@ -141,6 +143,7 @@ def test_the_bounds_hold_for_mixed_stacks(seed):
         assert_bounded_equals_exhaustive(recipe, pins)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("top", [12, 150])
 @pytest.mark.parametrize(("recipe", "pins"), JOBS[:4])
 def test_candidates_are_distinct_fit_and_follow_the_winner_by_speed(recipe, pins, top):
@@ -174,6 +177,7 @@ def test_micro_batches_are_choices_where_there_are_few_others():
     assert sorted(x.layout.mbs for x in rows) == [1, 2, 4, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("axis", "values"),
     [
@@ -199,6 +203,7 @@ def test_a_pinned_detail_holds_beside_other_modes():
     assert found == {("none", None), ("selective", ("mlp",))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama3_8b", "qwen3_30b_a3b"])
 def test_each_feature_of_a_row_gains_a_percent_or_makes_it_fit(name):
     rows = plan(newest(name, 32, "b200", cluster=LIBRARIES, seq=1024, gbs=64)).candidates
@@ -265,6 +270,7 @@ def test_fsdp_is_searched_where_the_engine_has_it():
     assert stages("megatron-lm", zero=[2, 3]) == {2, 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [

@@ -36,6 +36,7 @@ JOBS = {
 PINS = {"cp": [1, 2], "mbs": [1, 2], "etp": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_the_search_is_that_of_costing_every_layout(name):
     assert_single_estimates_agree(JOBS[name], PINS, 8)
@@ -51,6 +52,7 @@ def every_split(recipe, pp):
                 yield other
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "model", "axes"),
     [
@@ -134,6 +136,7 @@ def test_a_row_of_a_run_table_is_the_same_job(name):
     assert seconds.item() == pytest.approx(estimate_of(recipe).step_seconds)
 
 
+@pytest.mark.slow
 def test_deepseek_v3_gets_an_uneven_pipeline(configure):
     document = json.loads(configure("model=deepseek_v3 gpus=2048 top=1 out=job format=json").out)
     model, (best,) = document["model"], document["candidates"]

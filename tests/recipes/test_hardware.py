@@ -51,6 +51,7 @@ def test_only_a_cpu_has_no_power_limit_and_only_superchips_have_a_grace():
     assert on_grace == {"gb200": 225, "gb300": 225, "gh200": 450}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", ["h800", "A800-80GB", "h20", "GH200", "mi250x", "MI355X"])
 def test_a_model_of_eight_billion_is_planned_on(configure, gpu):
     result = configure(f"model=llama3_8b gpu={gpu} gpus=16 top=1")
@@ -68,6 +69,7 @@ def planned_cluster(configure):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "gib"),
     [
@@ -88,6 +90,7 @@ def test_a_node_has_its_real_host_memory(planned_cluster, keys, gib):
     assert planned_cluster(f"model=llama_tiny {keys}").node_memory_gib == gib
 
 
+@pytest.mark.slow
 def test_a_stored_recipe_keeps_its_figures_until_the_gpu_changes(planned_cluster):
     stored = planned_cluster(f"recipe={RELEASED_RECIPE}")
     assert (stored.gpu.memory_gib, stored.node_memory_gib) == (79.647, 4 * 2 * 79.647)
@@ -95,6 +98,7 @@ def test_a_stored_recipe_keeps_its_figures_until_the_gpu_changes(planned_cluster
     assert planned_cluster("recipe=job/recipe.yaml gpu=h200 gpus=8").node_memory_gib == 2048
 
 
+@pytest.mark.slow
 def test_a_gpu_file_without_a_base_has_no_host_of_another_gpu(planned_cluster):
     figures = {**shipped_gpu("a10g")["gpu"], "name": "mine", "memory_gib": 20}
     del figures["host_gib_per_gpu"]

@@ -70,6 +70,7 @@ def test_a_name_on_the_hub_leads_to_its_preset(configure):
     assert result.code == 2 and "model=deepseek_v32?" in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TINY_WITH_EXPERTS)
 @pytest.mark.parametrize("keys", ["tp=4", "ep=4", "pp=4", "tp=2 pp=2"])
 def test_a_tiny_preset_can_rehearse_each_axis(configure, name, keys):
@@ -141,6 +142,7 @@ def test_pretrain_recipe_refuses_bad_arguments(arguments):
         recipes.gpt3.pretrain_recipe(**arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_omegaconf_takes_a_recipe_as_a_structured_config(family):
     recipe = FAMILIES[family].pretrain_recipe()

@@ -13,6 +13,7 @@ def test_the_text_has_a_line_for_each_batch(configure):
     assert "gbs 32: 50 steps of" in text
 
 
+@pytest.mark.slow
 def test_the_days_of_the_json_are_the_sum_of_its_phases(configure):
     (best,) = configure(f"{LINE} {GROWS} out=job format=json").json["candidates"]
     assert [(x["gbs"], x["steps"]) for x in best["phases"]] == [(16, 100), (32, 50)]

@@ -216,6 +216,7 @@ def test_edits_keep_the_prediction_layers_in_a_layout_string():
 
 
 # Neither fits on the GPUs without a pipeline, and neither can split its layers as it asks.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "flag", "mark"),
     [
@@ -239,6 +240,7 @@ def test_a_script_may_have_splits_that_a_recipe_may_not():
         assert verdict.problems == [] and verdict.candidate.step_seconds > 0
 
 
+@pytest.mark.slow
 def test_an_exported_script_keeps_its_model_and_its_split(configure):
     write_script(f"{DEEPSEEK} {MTP} {PP} 4 {LAYOUT} 'Ett|tt|m|L' --moe-router-fusion")
     assert configure("export recipe=pretrain.sh out=job").code == 0
@@ -247,6 +249,7 @@ def test_an_exported_script_keeps_its_model_and_its_split(configure):
     assert exported.layout.mtp_before_loss and "--moe-router-fusion" in exported.launch.extra_args
 
 
+@pytest.mark.slow
 def test_a_pattern_in_extra_args_decides_the_stages(configure):
     keys = "model=nemotron_h_tiny engine=megatron-lm megatron=0.18 gpus=4 top=1 format=json"
     plan = configure(keys, "extra_args=--hybrid-layer-pattern MEM|*-M*E").json

@@ -22,6 +22,7 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grows", [False, True])
 def test_our_own_flags_read_back_as_the_same_steps(grows):
     base = on("0.18", job("llama_tiny", 4))

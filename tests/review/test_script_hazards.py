@@ -18,6 +18,7 @@ def checked(configure, flags, gpus=8):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "tp", "problem"),
     [
@@ -34,6 +35,7 @@ def test_tp_overlap_needs_a_kernel_of_transformer_engine(configure, shape, tp, p
         assert result["change"]["flags"] == {"--tp-comm-overlap": None}
 
 
+@pytest.mark.slow
 def test_the_search_overlaps_tp_on_request_only_where_there_is_a_kernel(configure):
     line = "model=gpt3 size=175 gpus=72 gpu=gb200 seq=6144 tp=[3,6,8] top=20 format=json"
     free, bound = (configure(f"{line} {x}").json for x in ("", "extra_args=--tp-comm-overlap"))
@@ -41,6 +43,7 @@ def test_the_search_overlaps_tp_on_request_only_where_there_is_a_kernel(configur
     assert {x["layout"]["tp"] for x in bound["candidates"]} == {8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "gpus", "warning"),
     [
@@ -62,6 +65,7 @@ def test_megatrons_own_bugs_are_warned_of_and_fail_nothing(configure, flags, gpu
     assert [warning in text for text in warnings] == ([True] if warning else [])
 
 
+@pytest.mark.slow
 def test_our_own_jobs_get_neither_warning(configure):
     line = f"model=gpt3_126m gpus=24 tp=1 cp=1 pp=2 vpp=2 zero=1 extra_args={RESHARDABLE}"
     assert configure(f"{line} top=1 out=job").code == 0

@@ -22,6 +22,7 @@ def checked(configure, flags, keys="", **more):
     return json.loads(configure(f"check {script} format=json {keys}").out)["files"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "release", "note"),
     [
@@ -47,6 +48,7 @@ def test_a_given_release_is_recorded_and_needs_no_note(configure):
     assert read_recipe(Path("job")).launch.megatron == "0.19.2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "release", "problem"),
     [
@@ -94,6 +96,7 @@ def test_grouped_gemm_stays_off_where_a_script_turns_it_off():
     assert "moe_act" not in emitted.get("--recompute-modules", ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "keys", "head", "change"),
     [
@@ -121,6 +124,7 @@ def test_a_ramp_counts_only_where_the_release_follows_it():
     assert "Megatron-LM 0.18 ignores --rampup-batch-size." in later.notes
 
 
+@pytest.mark.slow
 def test_a_schedule_of_batches_is_judged_at_each_and_predicted_at_the_last(configure):
     job = imported(write_script(SCHEDULED))
     assert (job.problems, job.recipe.training.gbs, job.recipe.launch.extra_args) == ([], 128, ())
@@ -164,6 +168,7 @@ def test_the_checkout_is_found_above_an_entry_script_among_the_examples():
     assert (launch.megatron_path, launch.megatron) == ("/opt/mlm", "0.18.2")
 
 
+@pytest.mark.slow
 def test_extra_args_are_judged_by_the_recipes_release(configure):
     line = "model=mixtral_tiny engine=megatron-lm gpus=8 ep=2 pp=1 recompute=full top=1"
     overlap = "extra_args=--overlap-moe-expert-parallel-comm"
@@ -174,6 +179,7 @@ def test_extra_args_are_judged_by_the_recipes_release(configure):
     assert code == 0 and "--nvtx-ranges came in Megatron-LM 0.18: give megatron=0.18" in out
 
 
+@pytest.mark.slow
 def test_the_search_avoids_the_recomputation_that_needs_grouped_gemm(configure):
     line = "model=mixtral_tiny gpus=8 recompute_modules=[usual,core_attn,moe_act+mlp] format=json"
 

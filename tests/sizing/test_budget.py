@@ -25,6 +25,7 @@ def test_without_a_rate_the_size_finishes_and_twice_that_does_not(configure, fam
     assert configure(f"{line} size={2 * size}").code == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("days", "code"), [(1, 1), (1000, 0)])
 def test_a_budget_names_the_tokens_that_it_assumed(configure, days, code):
     result = configure(f"model=llama gpus=64 days={days} top=1")
@@ -55,6 +56,7 @@ def test_a_mistake_is_not_blamed_on_the_budget(configure):
     assert code == 2 and "precision=bf16" in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("field", "value"), [("layers", 30), ("hidden", 3072), ("vocab", 256000)])
 def test_size_settles_what_overrides_leave_open(configure, field, value):
     model = configure(f"model=gpt3 size=6 model.{field}={value} top=1 format=json").json["model"]

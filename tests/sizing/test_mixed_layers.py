@@ -14,6 +14,7 @@ def model_of(family, size, sizing, **fixed):
     return select_model(FAMILIES[family], size, fixed, sizing).preset.model
 
 
+@pytest.mark.slow
 @each_sizing
 @pytest.mark.parametrize("family", ["deepseek", "glm", "gpt_oss"])
 def test_sizes_land_in_the_familys_proportions(family, sizing):
@@ -42,6 +43,7 @@ def ranks(model):
     return model.latent_attention.q_rank, model.latent_attention.kv_rank
 
 
+@pytest.mark.slow
 @each_sizing
 @pytest.mark.parametrize("family", ["deepseek", "glm"])
 @pytest.mark.parametrize(
@@ -64,6 +66,7 @@ def test_a_fixed_rank_leaves_the_other_to_scale():
     assert (latent.kv_rank, latent.q_rank) == (96, 384)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", ["size=3", "size=3 sizing=scaling", "days=3"])
 @pytest.mark.parametrize("family", ["nemotron_h", "qwen_next", "granite"])
 def test_a_family_without_a_rule_refuses_a_size(configure, family, keys):
@@ -74,6 +77,7 @@ def test_a_family_without_a_rule_refuses_a_size(configure, family, keys):
         derive_shape(family, 3)
 
 
+@pytest.mark.slow
 def test_days_choose_a_size(configure):
     plan = configure("model=deepseek days=2 tokens=100 gpus=16 tflops=200 top=1 format=json").json
     assert 1.5 < plan["candidates"][0]["days"] <= 2

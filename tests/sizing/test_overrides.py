@@ -122,6 +122,7 @@ def test_usual_overrides_suit_every_decoder_in_any_mix():
             assert parameters(changed) > 0
 
 
+@pytest.mark.slow
 def test_sections_and_patterns_come_from_files_and_survive_an_update(configure):
     Path("mine.yaml").write_text(
         "base: nemotron_h_tiny\nhybrid_pattern: '*M-E'\nmamba: {heads: 4}\nrouter: {scale: 3}\n"
@@ -133,6 +134,7 @@ def test_sections_and_patterns_come_from_files_and_survive_an_update(configure):
     assert "up to date" in configure("update job").out
 
 
+@pytest.mark.slow
 def test_patterns_and_choices_are_swept(configure):
     line = "-m model=nemotron_h_tiny model.hybrid_pattern=*E,m*-e gpus=2 top=1 out=jobs"
     assert configure(f"{line} model.router.selection_bias=none,buffer").code == 0

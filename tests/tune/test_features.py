@@ -96,6 +96,7 @@ def test_the_allocator_makes_no_other_job_and_number_formats_do():
         assert words in difference(other, released_row)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pin", "ranked"), [("", 2), ("mbs=2", 1)])
 def test_an_earlier_trial_is_ranked_unless_a_pin_excludes_it(configure, monkeypatch, pin, ranked):
     monkeypatch.setattr("configurator.tune.trial_candidates.SHORTLIST", 8)

@@ -87,6 +87,7 @@ def slow_cluster(read):
         write({name: block(**layout) + steady(1.4 * answers[name]["step_seconds"])})
 
 
+@pytest.mark.slow
 def test_a_log_is_predicted_as_check_predicts_it(configure, read):
     [answer] = read({"logs/a.log": block(**LAYOUTS[4]) + steady(3)}, "logs=logs gpu=a100").values()
     [checked] = configure("check logs/a.log gpu=a100 format=json").json["files"]
@@ -94,6 +95,7 @@ def test_a_log_is_predicted_as_check_predicts_it(configure, read):
     assert answer["step_seconds"] == pytest.approx(checked["step_seconds"], rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("slow_cluster")
 def test_five_logs_calibrate_a_cluster_and_bad_ones_are_named(configure, read):
     bad = {
@@ -120,6 +122,7 @@ def test_five_logs_calibrate_a_cluster_and_bad_ones_are_named(configure, read):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("slow_cluster")
 @pytest.mark.parametrize(
     ("keys", "runs"),
@@ -139,6 +142,7 @@ def test_logs_and_tables_add_up(configure, keys, runs):
     assert result.json["runs"] == runs and result.err.count("taken to be h100") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("slow_cluster")
 def test_the_restarts_of_a_job_count_once(configure):
     assert configure("calibrate logs=logs out=once.yaml").code == 0
@@ -235,6 +239,7 @@ def test_memory_is_compared_on_the_stages_that_report_it(read):
     assert first["peak_memory_gib"] <= both["peak_memory_gib"] < unmeasured["peak_memory_gib"]
 
 
+@pytest.mark.slow
 def test_a_job_folder_says_what_its_logs_do_not(configure, read):
     plan = "model=gpt3_5b gpus=16 gpu=a100 top=2 format=json"
     ours = configure(f"{plan} out=logs/ours").json["candidates"][0]

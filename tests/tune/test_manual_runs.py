@@ -15,6 +15,7 @@ def megatron_log(milliseconds):
     return "".join(line.format(n, milliseconds * (9 if n == 1 else 1)) for n in range(1, 9))
 
 
+@pytest.mark.slow
 def test_logs_of_runs_launched_by_hand_stay_with_their_own_layouts(configure):
     candidates = configure("model=gpt3_5b gpus=8 top=5 engine=megatron-lm out=job format=json").json
     first, missing, third, fourth, fifth = candidates["candidates"]
