@@ -42,7 +42,6 @@ def assert_refused(result, *words):
         (f"{TINY} hydra.run.dir=x", ["hydra.run.dir"]),
         (f"{TINY} gpus=", ["gpus=", "no value"]),
         (f"{TINY} gpus=8 cluster.gpus=4", ["gpus=8", "gpus=4", "contradict"]),
-        (f"{TINY} recipe=old.yaml", ["contradict"]),
         (f"{TINY} recompute=none recompute_layers=2", ["contradicts"]),
         (f"{TINY} precision=fp16 grad_precision=bf16", ["grad_precision=bf16", "fp16"]),
         (f"{TINY} gpu=v100 precision=bf16", ["precision=bf16", "fp16"]),
@@ -72,6 +71,11 @@ def assert_refused(result, *words):
 )
 def test_refusals_name_the_cause(configure, line, words):
     assert_refused(configure(line), *words)
+
+
+def test_a_model_beside_a_recipe_is_refused(configure):
+    stored = Path(__file__).parents[1] / "data/recipe-format-1.yaml"
+    assert_refused(configure(TINY, f"recipe={stored}"), "contradict")
 
 
 @pytest.mark.slow

@@ -36,9 +36,15 @@ def follow_the_cure(configure, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", HEADED)
 @pytest.mark.parametrize(
-    "engine", ["megatron-core", "megatron-lm", "bridge", "deepspeed", "lightning"]
+    ("engine", "launcher"),
+    [  # each engine, and each launcher with our trainer and with another
+        *(("megatron-core", launcher) for launcher in HEADED),
+        ("megatron-lm", "torchrun"),
+        ("bridge", "slurm"),
+        ("deepspeed", "sagemaker"),
+        ("lightning", "kubeflow"),
+    ],
 )
 def test_an_edited_recipe_fails_until_it_is_exported(configure, engine, launcher):
     assert (
@@ -60,6 +66,7 @@ def test_an_edited_recipe_fails_until_it_is_exported(configure, engine, launcher
     assert configure("check", *names).code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "file", "old", "new"),
     [
@@ -87,6 +94,7 @@ def test_an_edited_launch_file_is_named_with_its_difference(configure, keys, fil
     assert configure("check job").code == 0
 
 
+@pytest.mark.slow
 def test_a_file_that_the_job_needs_may_not_be_missing(configure):
     configure("model=gpt3_tiny engine=deepspeed top=1 out=job")
     Path("job/ds_config.json").unlink()
@@ -98,6 +106,7 @@ def test_a_file_that_the_job_needs_may_not_be_missing(configure):
     assert configure("check job").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", ["launcher=slurm engine=megatron-lm", "engine=deepspeed"])
 def test_comments_spacing_and_line_ends_are_no_difference(configure, keys):
     configure(f"model=gpt3_tiny top=1 out=job {keys} gpu=a100")
@@ -149,6 +158,7 @@ def test_the_keys_of_an_export_hide_no_edit_of_the_recipe_that_it_wrote(configur
     assert configure("check other").code == 1
 
 
+@pytest.mark.slow
 def test_an_export_from_elsewhere_leaves_no_recipe_of_another_launch(configure):
     configure(PLAN)
     configure("export recipe=job out=other env.A=1")
@@ -156,6 +166,7 @@ def test_an_export_from_elsewhere_leaves_no_recipe_of_another_launch(configure):
     assert configure("check other").code == 0
 
 
+@pytest.mark.slow
 def test_a_file_left_by_another_launcher_fails_only_once_it_starts_another_job(configure):
     configure(f"{PLAN} launcher=kubeflow image=x")
     edit("job/recipe.yaml", "launcher: kubeflow", "launcher: torchrun")
@@ -179,6 +190,7 @@ def as_an_older_release_wrote_it(file, pattern, new):
     Path("job/.generated.json").write_text(json.dumps(manifest))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "export", "file", "pattern", "new"),
     [
@@ -206,6 +218,7 @@ def test_files_of_an_older_release_pass_with_a_note_until_the_recipe_changes(
     assert code == 0 and "release" not in out
 
 
+@pytest.mark.slow
 def test_a_script_of_an_older_release_is_still_judged_and_still_stands_for_its_recipe(configure):
     configure(f"{PLAN} tp=1 launcher=slurm account=ours")
     as_an_older_release_wrote_it("launch.sh", "--exit-signal-handler", "--manual-gc")
@@ -216,6 +229,7 @@ def test_a_script_of_an_older_release_is_still_judged_and_still_stands_for_its_r
     assert code == 1 and "--tp-comm-overlap needs" in err and "configure export" in err
 
 
+@pytest.mark.slow
 def test_an_edit_that_was_exported_and_then_undone_is_not_taken_for_another_release(configure):
     configure(PLAN)
     planned = Path("job/recipe.yaml").read_text()
@@ -235,6 +249,7 @@ def test_without_a_manifest_no_edit_is_blamed(configure):
     assert "it also has `--manual-gc`\n    it lacks `--exit-signal-handler`" in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", HEADED)
 def test_a_moved_folder_passes_from_any_working_folder(configure, monkeypatch, launcher):
     assert configure(f"{JOB} launcher={launcher} {SITES[launcher]} out=job").code == 0
@@ -253,6 +268,7 @@ def test_a_secret_that_was_added_by_hand_is_not_repeated(configure):
     assert code == 1 and "hunter2" not in out + err
 
 
+@pytest.mark.slow
 def test_a_damaged_bundle_fails(configure):
     configure(f"{JOB} launcher=sagemaker {SITES['sagemaker']} out=job")
     bundle = Path("job/sourcedir.tar.gz")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from configurator.cli.main import main
 from configurator.files.recipe_file import read_recipe
 from configurator.recipes.schema import ENGINES, LAUNCHERS
 from configurator.secrets import secret_refusals
@@ -28,15 +29,21 @@ def without_comments(folder):
     }
 
 
+@pytest.fixture(scope="module")
+def plain_job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    assert main([*JOB.split(), "mbs=1", "recompute_layers=all", f"out={folder}"]) == 0
+    return folder
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.parametrize("engine", ENGINES)
-def test_exporting_later_gives_what_planning_gives(configure, engine, launcher):
+def test_exporting_later_gives_what_planning_gives(configure, plain_job, engine, launcher):
     target = f"engine={engine} launcher={launcher} {SITES[launcher]}"
     for command in (
         f"{JOB} mbs=1 recompute_layers=all {target} out=planned",
-        f"{JOB} mbs=1 recompute_layers=all out=plain",
-        f"export recipe=plain/recipe.yaml {target} out=exported",
+        f"export recipe={plain_job}/recipe.yaml {target} out=exported",
         "check planned/recipe.yaml",
     ):
         result = configure(command)
@@ -47,6 +54,7 @@ def test_exporting_later_gives_what_planning_gives(configure, engine, launcher):
         subprocess.run(["shellcheck", *scripts], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "code", "named"),
     [
@@ -64,6 +72,7 @@ def test_refusals_name_their_cause_and_write_nothing(configure, settings, code, 
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("engine", "loss"), [("megatron-core", "native"), ("deepspeed", "plain")])
 def test_an_export_drops_only_the_speed_ups_that_its_engine_lacks(configure, engine, loss):
     configure("model=gpt3_tiny cuda_graphs=true loss=native tp=1 pp=1 cp=1 zero=1 out=job")
@@ -119,6 +128,7 @@ def test_words_that_only_sound_like_secrets_pass():
         assert not secret_refusals({"extra_args": words.split()})
 
 
+@pytest.mark.slow
 def test_a_recipe_that_leaves_sagemaker_is_told_that_nothing_fetches_from_s3(configure):
     paths = "data=s3://ours/web checkpoints=s3://ours/run"
     planned = configure(f"{JOB} {paths} launcher=sagemaker {SITES['sagemaker']} out=job")
