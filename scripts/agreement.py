@@ -45,7 +45,7 @@ FAILS_LATER = {
         r"--mamba-head-dim \d+ must divide",
         r"--hybrid-override-pattern (has \d+ layers|must have as many)",
         r"layers with experts \(E\) need --num-experts",
-        r"--transformer-impl local lacks",
+        r"--transformer-impl local lacks --experimental-attention-variant",
         r"--multi-latent-attention cannot go with --qk-l2-norm",
         r"must be shares that add up",
         r"deepep needs experts that are spread",
