@@ -57,6 +57,7 @@ FAILS_LATER = {
         r"--use-checkpoint-args needs",
         r"--ckpt-convert-format needs",
         r"cannot go with --split",
+        r"--sft needs --(micro-batch-size|tokenizer-type)",
         r"--dataloader-(fast-cache-load|defer-npy-index-mmap) ",
     ),
     "when the learning rate's schedule is built": (

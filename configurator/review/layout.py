@@ -139,7 +139,7 @@ def _zero(flags: Flags) -> int:
 
 
 def _recompute(flags: Flags, chunks: ChunkLayers, *, is_hybrid: bool) -> tuple[str, int | None]:
-    method, count = flags.value("--recompute-method"), flags.count("--recompute-num-layers")
+    method, count = flags.value("--recompute-method"), flags.count("--recompute-num-layers", low=0)
     granularity = flags.value("--recompute-granularity")
     granularity = "selective" if flags.switch("--recompute-activations") else granularity
     mode, layers = pairs.recompute_of(granularity, method, count)
@@ -150,9 +150,14 @@ def _recompute(flags: Flags, chunks: ChunkLayers, *, is_hybrid: bool) -> tuple[s
         flags.require(not surplus, text, dict.fromkeys(surplus))
     if mode != "full":
         return mode, None
+    if (method, count) == ("block", 0):
+        flags.notes.append("With --recompute-num-layers 0, no layer is recomputed.")
+        return "none", None
+    above_zero = " above 0" if count == 0 else ""
     flags.require(
         method and count,
-        "--recompute-granularity full needs --recompute-method and --recompute-num-layers",
+        "--recompute-granularity full needs --recompute-method and --recompute-num-layers"
+        + above_zero,
         {
             "--recompute-method": (method or "uniform",),
             "--recompute-num-layers": (f"{count or 1}",),

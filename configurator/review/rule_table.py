@@ -2,7 +2,8 @@
 
 A sentence is `(stock) [FIRST-LAST] WHEN VERB THEN: REASON`, of which the first two parts and the
 reason may be left out. It is also the message that a user gets, less the alternatives that do not
-apply. "(stock)" limits it to a whole launch of one of Megatron-LM's own scripts.
+apply. "(stock)" limits it to a whole launch of one of Megatron-LM's own scripts. For the user's own
+script, it is a warning.
 
     setting  --flag | --flag a|b | --flag RELATION (number, word or --flag)
     either   setting or setting ...
@@ -205,12 +206,9 @@ class _Reading:
             yield Problem(text + rule.reason, fix)
 
 
-def table_problems(flags: Flags) -> Iterator[Problem]:
-    """Yield each reason that the table gives the release not to start with these flags."""
+def _broken(flags: Flags) -> Iterator[tuple[StartRule, Problem]]:
     reading = _Reading(flags)
     for rule in rules_of(flags.release):
-        if rule.is_of_stock_scripts and not flags.is_whole:
-            continue
         causes = []
         for either in rule.when:
             if not (cause := reading.found(either)):
@@ -221,4 +219,15 @@ def table_problems(flags: Flags) -> Iterator[Problem]:
         if rule.verb in ("implies", "turns off"):
             reading.change(rule, causes[0])
         else:
-            yield from reading.problems(rule, causes)
+            yield from ((rule, problem) for problem in reading.problems(rule, causes))
+
+
+def table_problems(flags: Flags) -> list[Problem]:
+    """Return each reason that the table gives the release not to start with these flags."""
+    return [x for rule, x in _broken(flags) if flags.is_whole or not rule.is_of_stock_scripts]
+
+
+def own_script_warnings(flags: Flags) -> list[str]:
+    """Return what would stop Megatron-LM's own script, for a job that starts another one."""
+    texts = [x.text for rule, x in _broken(flags) if rule.is_of_stock_scripts]
+    return [f"Unless its script sets or handles this, {text}." for text in texts]

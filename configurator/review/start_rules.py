@@ -32,7 +32,7 @@ from configurator.review.features import (
 from configurator.review.flag_rules import counts_of, flag_rules
 from configurator.review.flags import Flags, Problem
 from configurator.review.layout import AXIS_FLAGS
-from configurator.review.rule_table import table_problems
+from configurator.review.rule_table import own_script_warnings, table_problems
 
 _NCCL_ALGOS = ("Ring", "Tree", "CollnetDirect", "CollnetChain", "^NVLS")
 
@@ -234,6 +234,8 @@ def _check_connections(flags: Flags, recipe: Recipe, env: Mapping[str, str]) -> 
 def check_start(flags: Flags, recipe: Recipe, env: Mapping[str, str]) -> None:
     """Add to `flags` each reason for its release not to start."""
     flags.problems += table_problems(flags)
+    if flags.has_own_script:
+        flags.warnings += own_script_warnings(flags)
     _check_sharding(flags, recipe)
     _check_weight_decay(flags)
     _check_lists(flags, recipe)

@@ -14,7 +14,7 @@ from configurator.review.coverage import uncovered_flags
 from configurator.review.flags import Flags, grouped
 from configurator.review.rule_table import rules_of, table_problems
 from configurator.shell.launch_line import Unresolved
-from tests.support.launch_scripts import GPT, PP, write_script
+from tests.support.launch_scripts import GPT, PP, imported, write_script
 from tests.support.real_megatron.checks import checks_of
 
 MOE = f"{GPT} --swiglu --disable-bias-linear --num-experts 8 --expert-model-parallel-size 8"
@@ -125,6 +125,41 @@ def test_what_fails_in_megatrons_own_scripts_is_named_only_for_a_whole_launch(li
     flags.is_whole = True
     [problem] = table_problems(flags)
     assert reason in problem.text
+
+
+def test_with_the_users_own_script_such_a_rule_is_a_warning(tmp_path):
+    line = GPT.replace("--eval-interval 1000", "")
+    stock, own = (
+        imported(write_script(line, entry=x, name=tmp_path / f"{x}.sh")) for x in ("gpt", "my_gpt")
+    )
+    assert "needs --eval-interval" in stock.problems[0] and not stock.warnings
+    assert own.problems == []
+    [warning] = own.warnings
+    assert warning.startswith("Unless its script") and "needs --eval-interval" in warning
+
+
+@pytest.mark.parametrize(
+    ("line", "release", "needed"),
+    [
+        ("--micro-batch-size 2 --tokenizer-type SFTTokenizer", "0.17.1", ["--micro-batch-size"]),
+        ("--micro-batch-size 2 --tokenizer-type SFTTokenizer", "0.18.2", []),
+        ("--micro-batch-size 1 --tokenizer-type TikTokenizer", "0.18.2", ["--tokenizer-type"]),
+        ("--micro-batch-size 1 --mock-data", "0.20.1", []),
+    ],
+)
+def test_megatrons_own_fine_tuning_needs_its_tokenizer_and_one_sample(line, release, needed):
+    flags = flags_of(f"--sft {line}", release)
+    flags.is_whole = True
+    assert [problem.text.split()[2] for problem in table_problems(flags)] == needed
+
+
+def test_a_block_of_no_layers_is_no_recomputation(tmp_path):
+    line = f"{GPT} --recompute-granularity full --recompute-num-layers 0 --recompute-method"
+    block, uniform = (
+        imported(write_script(f"{line} {x}", name=tmp_path / x)) for x in ("block", "uniform")
+    )
+    assert (block.problems, block.recipe.layout.recompute) == ([], "none")
+    assert "--recompute-num-layers above 0" in uniform.problems[0]
 
 
 def test_a_missing_switch_that_changes_no_result_is_offered_as_the_fix():
