@@ -4,7 +4,6 @@ import csv
 import json
 import shutil
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from configurator import modify_cfg
 from configurator.megatron.releases import NEWEST, OLDEST
 from tests.support.jobs import cpu_recipe
 from tests.support.many_runs import Runs, figures
+from tests.support.warm_python import warm_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("checkpoints")]
 
@@ -93,7 +93,7 @@ def test_megatrons_own_save_agrees_with_ours_once_it_is_fixed(runs, name):
 
 
 def repair(folder):
-    command = [sys.executable, "-m", "configurator.train.repair", folder]
+    command = [warm_python(), "-m", "configurator.train.repair", folder]
     return subprocess.run(command, capture_output=True, text=True)
 
 
@@ -183,7 +183,9 @@ def test_a_model_of_realistic_proportions_resumes_exactly(tmp_path):
     """Megatron's own bucket size: two tables of 41M values, at dp 3, with a padded vocabulary."""
     shape = {"hidden": 256, "vocab": 160_001}
     runs = Runs(tmp_path)
-    first, second = job("llama_tiny", 3, "fp32", shape), job("llama_tiny", 2, "fp32", shape, tp=2)
+    # One micro-batch a step, since each adds a whole gradient of both tables.
+    first = job("llama_tiny", 3, "fp32", shape, mbs=2)
+    second = job("llama_tiny", 2, "fp32", shape, tp=2, mbs=6)
     runs.add("whole", first, "steps=4", "checkpoints.every_steps=2")
     resume = f"resume={tmp_path / 'whole/checkpoints' / STEP}"
     runs.add("same", first, "steps=4", resume, "checkpoints.save=false")
