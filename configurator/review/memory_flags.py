@@ -62,7 +62,7 @@ _SAVE_OR_ADD = {
         --sequence-packing-scheduler --tensor-parallel-num-sequence-shards --dsa-kernel-backend
         --gdn-kernel-backend --mamba-kernel-backend --mamba-training-ssm-states-dtype
         --use-te-activation-func --use-kitchen-attention --output-logit-dtype --fp8-output-proj
-        --rmsnorm-impl --use-legacy-models --megatron-fsdp-version
+        --rmsnorm-impl --megatron-fsdp-version
     """,
     (*WEIGHTS, *ACTIVATIONS): """
         --spec --te-precision-config-file --fp8-quantizer-factory --fp4-quantizer-factory
@@ -116,6 +116,20 @@ def _is_idle(flag: str, flags: Flags, recipe: Recipe) -> bool:
     return any(word in flag and not is_there for word, is_there in parts.items())
 
 
+def _approximated(flags: Flags, recipe: Recipe) -> Iterator[MemoryEffect]:
+    """Yield the flags that are costed as something like them."""
+    in_groups = flags.peek("--recompute-method") == "uniform" and recipe.layout.recompute == "full"
+    if in_groups and flags.peek(count := "--recompute-num-layers") not in ("", "1"):
+        yield MemoryEffect(count, ACTIVATIONS, adds=True, has_no_limit=True)
+    if (fsdp := "--use-torch-fsdp2") in flags:
+        yield MemoryEffect(fsdp, ALLOCATOR, adds=True)
+    if "--use-legacy-models" in flags:
+        yield MemoryEffect("--use-legacy-models", ACTIVATIONS, adds=True)
+    is_sparse = flags.peek("--experimental-attention-variant") == "dsa"
+    if is_sparse and flags.peek(backend := "--dsa-kernel-backend") in ("", "none"):
+        yield MemoryEffect(f"the lack of {backend}", adds=True, has_no_limit=True)
+
+
 def memory_effects(
     flags: Flags,
     recipe: Recipe,
@@ -123,8 +137,8 @@ def memory_effects(
     ours: Mapping[str, Values],
 ) -> Iterator[MemoryEffect]:
     """Yield what the estimate leaves out. It covers the flags `ours`, and not those `passed`."""
-    legacy = {x: () for x in ("--use-legacy-models",) if x in flags}  # recipes do not carry it
-    for flag, values in {**passed, **legacy}.items():
+    yield from _approximated(flags, recipe)
+    for flag, values in passed.items():
         is_megatrons = flag in flags.known and flag not in flags.fork.flags
         is_set = is_megatrons and values != (flags.known[flag].default,)
         if flag in EFFECTS and is_set and not _is_idle(flag, flags, recipe):

@@ -17,6 +17,7 @@ _SIGNS = {
     ),
     "preference training": r"dpo|kto|orpo|simpo",
     "adapters": r"(?<!kv-)(?<!q-)(?<!o-)(?<!projection-)q?lora|peft|adapters?|prefix-tuning",
+    "frozen or pruned layers": r"freeze|frozen|prun\w+|mask-only",
     "distillation": r"distill\w*|teacher|kd",
     "retrieval": r"retro|ict|retriever|biencoder",
     "inference": r"generate|generation|inference|server",
@@ -28,10 +29,10 @@ _PARSED_SIGNS = re.compile(r"--(img-[hw]|patch-dim|vision-|dino-|grpo-|rl-|langr
 # Words in the flags by which forks shape a model, or take its shape from elsewhere.
 _OF_LAYERS = re.compile(
     r"[-_](experts?|heads?|dim|layers?|ffn|mlp|mamba|gdn|mtp|attention|attn|linear|hidden|window"
-    r"|activation|embeddings?|residual|granularity|bridge|hf[-_](config|model)"
-    r"|model[-_](name|type|size|config))(?![a-z])"
+    r"|activation|\w*glu|\w*elu|gate|embeddings?|residual|granularity|bridge"
+    r"|hf[-_](config|model)|model[-_](name|type|size|config))(?![a-z])"
 )
-_OF_EXECUTION = re.compile("overlap|fus(ed|ion)|log|offload|recompute|flash")
+_OF_EXECUTION = re.compile("overlap|fus(ed|ion)|log|offload|recompute|flash|dropout|init|-lr")
 _NAMES_A_MODEL = re.compile(r"--[\w-]*model[-_](name|type|family)")
 _MEGATRONS_SPECS = ("local", "megatron.")
 

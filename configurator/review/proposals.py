@@ -104,6 +104,8 @@ def held_axes(job: Imported, works: bool) -> set[str]:
     by_micro_batch = "aux_loss" in balancing or "--moe-expert-capacity-factor" in job.flags
     if works and job.recipe.model.experts and by_micro_batch:  # the router would learn otherwise
         held.add("mbs")
+    if "--sft" in job.flags:  # some releases take only one packed sequence at a time
+        held.add("mbs")
     return held | (set(RECOMPUTE_DETAILS) if "recompute" in held else set())
 
 

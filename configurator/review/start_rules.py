@@ -156,6 +156,16 @@ def _check_variables(flags: Flags, env: Mapping[str, str]) -> None:
         flags.require(holds, f"{flag} cannot go with NCCL_ALGO=Tree", {"NCCL_ALGO": ("Ring",)})
 
 
+def _check_attention_variables(flags: Flags, env: Mapping[str, str]) -> None:
+    """Megatron sets these for its backend when it builds the model, and refuses other values."""
+    backend = flags.peek("--attention-backend")
+    for kernel in ("flash", "fused", "unfused") if backend else ():
+        name, needed = f"NVTE_{kernel.upper()}_ATTN", str(int(backend in (kernel, "auto")))
+        text = f"--attention-backend {backend} cannot go with {name}={shown(env.get(name))}"
+        holds = env.get(name, needed) == needed or "--use-legacy-models" in flags
+        flags.require(holds, text, {name: None})
+
+
 def _check_needs_of_0_21(flags: Flags) -> None:
     """Check what 0.21 refuses, where earlier releases quietly did something else."""
     if not at_least(flags.release, "0.21"):
@@ -247,3 +257,4 @@ def check_start(flags: Flags, recipe: Recipe, env: Mapping[str, str]) -> None:
     check_features(flags, recipe)
     _check_connections(flags, recipe, env)
     _check_variables(flags, env)
+    _check_attention_variables(flags, env)

@@ -83,6 +83,10 @@ def _of_every_release(flags: Flags, script_name: str, own_script: str) -> dict[s
         *pairs.POSITION_TYPES.values(),
     ):
         found[f"positions of the kind {shown(position)}"] = "--position-embedding-type"
+    has_16_bits = "--bf16" in flags or "--fp16" in flags or "training.precision" in flags.keys
+    for flag in ("--fp8-format", "--fp4-format"):
+        if flag in flags and not has_16_bits:
+            found["quantized GEMMs in a job without --bf16"] = flag
     trains = any(
         flag.startswith(("--lr", "--train-iters", "--train-samples")) for flag in flags.given
     )

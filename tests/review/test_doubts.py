@@ -12,6 +12,7 @@ from configurator.planning.check import judge_script
 from configurator.planning.fit import fit_of
 from configurator.review.flags import Unmodelled
 from configurator.review.memory_flags import EFFECTS
+from configurator.review.proposals import held_axes
 from tests.support.launch_scripts import GPT, PP, imported, write_script
 
 pytestmark = pytest.mark.usefixtures("configure")
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.usefixtures("configure")
 CASES = Path(__file__).with_name("cases")
 NO_MASK = "--no-create-attention-mask-in-dataloader"
 NO_TOKENIZER = GPT.partition(" --tokenizer-type")[0]
+RECOMPUTED_IN = "--recompute-granularity full --recompute-method uniform --recompute-num-layers"
 MANY_ACTIVATIONS = f"{GPT} --micro-batch-size 32"
 MUCH_STATE = f"{GPT} --hidden-size 8192"
 
@@ -78,6 +80,8 @@ def test_a_job_that_ran_with_a_capacity_factor_may_fit(configure):
         (f"{GPT} --mlp-chunks-for-training 4", "fits", "less"),
         (f"{GPT} --fp32-residual-connection", "fits", "more"),
         (f"{GPT} --fp32-residual-connection --micro-batch-size 8", "may not fit", "more"),
+        (f"{GPT} {RECOMPUTED_IN} 1", "fits", None),
+        (f"{GPT} {RECOMPUTED_IN} 4", "may not fit", "more or less"),
         (f"{GPT} --house-kernel", "may not fit", "more or less"),
         (f"{MANY_ACTIVATIONS} --mlp-chunks-for-training 4", "may fit", "less"),
         (f"{MANY_ACTIVATIONS} --fp32-residual-connection", "does not fit", "more"),
@@ -161,6 +165,7 @@ def test_another_task_gets_no_verdict(configure, name, task):
         ("--lora-rank 8", "gpt", "adapters"),
         ("--freeze_ViT", "gpt", "a vision model"),
         ("--img-h 336", "mine", "a vision model"),
+        ("--mask-only", "mine", "frozen or pruned"),
         ("--dpo-beta 0.1", "mine", "preference training"),
         ("--model-name qwen2_5-vl-32b", "mine", "a vision model"),
         ("", "qwen_vl", "a vision model"),
@@ -216,6 +221,7 @@ def test_a_tokenizer_of_another_name_does_not_get_llamas_vocabulary():
     ("flags", "entry", "code"),
     [
         ("--num-shared-experts 2", "mine", 2),
+        ("--t5-swiglu", "mine", 2),
         ("--linear-attention-type gdn", "gpt", 1),
         ("--spec house.layers layer_spec", "gpt", 2),
         ("--qk-nope-head-dim 128", "gpt", 1),
@@ -279,3 +285,20 @@ def test_a_flag_of_modelopt_is_no_problem_and_is_not_covered():
 def test_settings_in_a_yaml_file_are_refused_by_name():
     with pytest.raises(InputError, match="--yaml-cfg"):
         imported(write_script("--yaml-cfg gpt.yaml"))
+
+
+def test_attention_variables_must_agree_with_the_backend():
+    head = "export NVTE_FUSED_ATTN=0"
+    assert imported(write_script(f"{GPT} --attention-backend flash", head=head)).problems == []
+    (problem,) = imported(write_script(GPT, head=head)).flag_problems
+    assert "auto cannot go with NVTE_FUSED_ATTN=0" in problem.text
+    assert problem.fix == {"NVTE_FUSED_ATTN": None}
+
+
+def test_fp8_over_weights_in_fp32_is_not_read_as_over_bf16():
+    with pytest.raises(InputError, match="without --bf16"):
+        imported(write_script(GPT.replace("--bf16", "--fp8-format hybrid")))
+
+
+def test_no_change_gives_sft_a_larger_micro_batch():
+    assert "mbs" in held_axes(imported(write_script(f"{GPT} --sft")), works=True)

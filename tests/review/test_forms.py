@@ -345,3 +345,9 @@ def test_swift_is_not_told_to_overlap_tp_whose_buffers_have_a_fixed_size(configu
     job = with_doubts(imported(swift(flags)), shipped_calibration())
     assert speed_ups_for(job) == ["dp_overlap"]
     assert checked(configure, "sft.sh")[0] == 0
+
+
+def test_swift_3_does_not_say_how_its_experts_are_split_under_tp():
+    flags = f"--model Qwen/Qwen3-30B-A3B --{TP} 2 --sequence_parallel true --save out"
+    assert "--expert_tensor_parallel_size" in imported(swift(flags)).uncovered
+    assert not imported(swift(f"{flags} --expert_tensor_parallel_size 2")).uncovered

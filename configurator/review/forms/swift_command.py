@@ -242,6 +242,9 @@ def read_swift_command(
     _choices(fields, given)
     keys = _add_shape(fields, shape)
     if is_of_release_3:
+        has_tp = fields.count("tensor_model_parallel_size") > 1
+        if has_tp and shape.preset.model.experts and "expert_tensor_parallel_size" not in given:
+            fields.unread.append("--expert_tensor_parallel_size")  # before 3.9 it followed tp
         keys[VPP] = "--num_virtual_stages_per_pipeline_rank"
     nodes, gpus_per_node = _size(launched, variables)
     form = Form(
