@@ -10,12 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.test_package import ROOT, run
+from tests.test_package import ROOT, pip_of_new_environment, run
 
 pytestmark = pytest.mark.slow
 
 SOURCES = ("configurator", "conf", "recipes")
-PIP = ("-m", "pip", "--disable-pip-version-check")
 BUILD = "from setuptools import build_meta; build_meta.build_{}('dist')"
 
 
@@ -55,9 +54,8 @@ def test_a_wheel_holds_every_source_file_also_by_way_of_an_sdist(tmp_path, symli
 def test_a_clone_without_symlinks_installs_and_plans(tmp_path, monkeypatch, how):
     clone = cloned(tmp_path, symlinks=False)
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
-    python = tmp_path / "env/bin/python"
-    run(python, *PIP, "install", "--no-compile", *how, clone, cwd=tmp_path)
+    pip, python = pip_of_new_environment(tmp_path), tmp_path / "env/bin/python"
+    run(*pip, "install", "--no-compile", *how, clone, cwd=tmp_path)
     job = ("model=gpt3_tiny", "cluster=dgx-h100", "format=json")
     for command, folder in (
         ([python.with_name("configure")], tmp_path),

@@ -35,7 +35,7 @@ MAY_IMPORT = {
     "engines": "blocks.ops chats cost files huggingface layouts megatron",
     "launchers": "engines files layouts megatron.releases secrets",
     "shell": "files",
-    "review": "engines files launchers layouts megatron secrets shell",
+    "review": "engines files huggingface.reading launchers layouts megatron secrets shell",
     "planning": "chats cost engines files huggingface launchers layouts megatron.releases "
     "review sizing",
     "tune": "cost engines files launchers layouts measurements megatron planning review "
@@ -119,6 +119,13 @@ def run(*words, cwd):
     return done.stdout
 
 
+def pip_of_new_environment(folder):
+    """Make the empty environment `env`, and return the command that installs into it."""
+    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
+    pip = (sys.executable, "-m", "pip", "--disable-pip-version-check")
+    return (*pip, "--python", folder / "env/bin/python")
+
+
 @pytest.fixture
 def clone(tmp_path):
     junk = shutil.ignore_patterns(".*", "build", "generated", "__pycache__", "*.egg-info")
@@ -138,16 +145,15 @@ def test_the_readmes_first_command_plans_and_a_missing_extra_is_named(clone):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_plans_in_an_unrelated_folder(source, clone, tmp_path):
     elsewhere = tmp_path / "elsewhere"
-    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
-    pip = tmp_path / "env/bin/pip"
+    pip = pip_of_new_environment(tmp_path)
     if source == "wheel":
-        run(pip, "wheel", "--no-deps", "--wheel-dir", "dist", clone, cwd=tmp_path)
-        run(pip, "install", *tmp_path.glob("dist/*.whl"), cwd=tmp_path)
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", "dist", clone, cwd=tmp_path)
+        run(*pip, "install", "--no-compile", *tmp_path.glob("dist/*.whl"), cwd=tmp_path)
     else:
         identity = ("-c", "user.name=test", "-c", "user.email=test@example.org")
         for step in (["init"], ["add", "."], [*identity, "commit", "--message", "Copy"]):
             run("git", *step, cwd=clone)
-        run(pip, "install", f"git+{clone.as_uri()}", cwd=tmp_path)
+        run(*pip, "install", "--no-compile", f"git+{clone.as_uri()}", cwd=tmp_path)
     shutil.rmtree(clone)
 
     for own_folder in ("conf", "recipes"):  # as users have them

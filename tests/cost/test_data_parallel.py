@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +16,7 @@ from configurator.layouts.columns import Layouts
 from configurator.sizing.counts import parameters
 from tests.support.jobs import estimate_of, recipe_for
 from tests.support.processes import ENV
+from tests.support.warm_python import warm_python
 
 LLAMA = recipe_for("llama2_7b", 8, engine="deepspeed")
 SMALL = {"layers": 2, "hidden": 64, "heads": 4, "kv_heads": 4, "head_dim": 16, "ffn": 192}
@@ -65,7 +65,7 @@ def described(recipe):
 def test_the_estimate_counts_the_tensors_that_really_exist(tmp_path, monkeypatch):
     cases, peaks = tmp_path / "cases.json", tmp_path / "peaks.json"
     cases.write_text(json.dumps(list(map(described, MEASURED.values()))))
-    command = [sys.executable, Path(__file__).parents[1] / "support/real_memory.py", cases, peaks]
+    command = [warm_python(), Path(__file__).parents[1] / "support/real_memory.py", cases, peaks]
     subprocess.run(
         command, env=ENV | {"DS_ACCELERATOR": "cpu", "PYTHONWARNINGS": "ignore"}, check=True
     )
@@ -111,6 +111,7 @@ def test_offload_trades_the_cards_memory_for_time_on_pcie():
     assert 0 == none.seconds["offload"] < optimizer.seconds["offload"] < both.seconds["offload"]
 
 
+@pytest.mark.slow
 def test_one_small_card_trains_by_offloading_if_its_host_is_large_enough(configure):
     job = "model=llama32_3b gpu=rtx4090 gpus=1 seq=2048 engine=deepspeed format=json"
     best = configure(job, "cluster.host_memory_gib=128").json["candidates"][0]

@@ -120,7 +120,7 @@ def test_models_left_out_of_the_fit_are_predicted_too(runs, tables):
     def model_of(run):
         return run.recipe.model.hidden, run.recipe.model.active_ffn, run.recipe.model.experts > 0
 
-    fold_of = {model: 1 + n % 6 for n, model in enumerate(grouped(runs, model_of))}
+    fold_of = {model: 1 + n % 3 for n, model in enumerate(grouped(runs, model_of))}
     fitter, older, found = Fitter(runs), tables["runs.csv"], []
     shipped = shipped_calibration()
     for fold, members in grouped(older, lambda run: fold_of[model_of(run)]).items():

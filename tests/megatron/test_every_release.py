@@ -1,6 +1,5 @@
 """Each release's own validation on what launch.sh passes to it, for default and pinned jobs."""
 
-import functools
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,13 @@ from configurator.megatron.releases import OLDEST, at_least
 from configurator.recipes.kernels import kernels_of
 from configurator.recipes.layout import DISPATCHERS, LOSSES, RECOMPUTABLE_MODULES
 from configurator.recipes.schema import FP8_RECIPES, MEGATRON_RELEASES, DataSource
-from tests.megatron.test_validation import JOBS, label, our_stage_parameters, refusals
+from tests.megatron.test_validation import (
+    JOBS,
+    drawn_layouts,
+    label,
+    our_stage_parameters,
+    refusals,
+)
 from tests.support.real_megatron.architectures import check_built_layers, jobs_to_build
 from tests.support.real_megatron.client import ask_megatron, releases_at_hand
 from tests.support.real_megatron.features import (
@@ -33,10 +38,6 @@ BLEND = (DataSource(path="web/part one", weight=0.7), DataSource(path="code.bin"
 FEATURE_JOBS = 80  # legal ones for each release, beside those that break one rule
 FOLDER = "tokenizer"
 TOKENIZERS = (FOLDER, "org/name", f"{FOLDER}/vocab.txt", "spm.model")
-LAYOUT_KINDS = (
-    {"recompute": ["none", "selective", "full"], "recompute_layers": ["all", 1, 3]},
-    {"zero": [2, 3]},
-)
 # Through the command line, with what only some releases can express.
 YARN = "model.rope_scaling.kind=yarn model.rope_scaling.factor=4"
 LINES = ("model=llama32_1b", f"model=qwen3_4b {YARN}", "model=mixtral_tiny gpu=v100 zero=3")
@@ -45,11 +46,6 @@ LATER_JOBS = {
     "0.17": [job("nemotron3_super", 128)],
     "0.19": [job("deepseek_v32", 256, "gb200", gbs=3072), job("glm5", 256), job("gpt_oss_20b", 16)],
 }
-
-
-@functools.cache
-def layouts_of(number, kind):
-    return legal_layouts(JOBS[number], **LAYOUT_KINDS[kind])
 
 
 def with_data(recipe, tokenizer, data=BLEND):
@@ -66,18 +62,17 @@ def runs_on(recipe, release):
     return not support_of(pinned(recipe, release)).obstacles
 
 
-def sample(seed):
-    """Return two layouts of each job, one of them with FSDP, on synthetic or real data."""
-    chance, recipes = random.Random(seed), []
+def sample(release, turn):
+    """Return each job on synthetic or real data. It has FSDP in one of a release's two turns."""
+    chance, recipes = random.Random(f"{release} {turn}"), []
     for number, base in enumerate(JOBS):
-        for kind in range(len(LAYOUT_KINDS)):
-            table = layouts_of(number, kind)
-            recipe = modify_cfg(base, **table.values(chance.randrange(len(table))))
-            # Writing BERT's and T5's synthetic corpus is slow, so only `of_each_tokenizer` does.
-            if base.model.architecture != "decoder" or chance.random() < 0.5:
-                blend = BLEND[: chance.choice([1, 2])]
-                recipe = with_data(recipe, chance.choice(TOKENIZERS[:-1]), blend)
-            recipes.append(recipe)
+        has_fsdp = (MEGATRON_RELEASES.index(release) + number + turn) % 2
+        (recipe,) = drawn_layouts(number, "fsdp" if has_fsdp else "any", 1, chance)
+        # Writing BERT's and T5's synthetic corpus is slow, so only `of_each_tokenizer` does.
+        if base.model.architecture != "decoder" or chance.random() < 0.5:
+            blend = BLEND[: chance.choice([1, 2])]
+            recipe = with_data(recipe, chance.choice(TOKENIZERS[:-1]), blend)
+        recipes.append(recipe)
     return recipes
 
 
@@ -93,14 +88,14 @@ def can_be_built(recipe, release):
 
 
 def default_jobs(release):
-    return [x for x in (*sample(f"default {release}"), *of_each_tokenizer()) if runs_on(x, release)]
+    return [x for x in (*sample(release, 0), *of_each_tokenizer()) if runs_on(x, release)]
 
 
 def pinned_jobs(release):
     """Return jobs that are written for this release, and some for the ones before it."""
     chance = random.Random(release)
     earlier = [x for x in MEGATRON_RELEASES if at_least(release, x)]
-    recipes = sample(f"pinned {release}")
+    recipes = sample(release, 1)
     return [pinned(x, release if n % 3 else chance.choice(earlier)) for n, x in enumerate(recipes)]
 
 
@@ -136,7 +131,6 @@ def test_each_sample_reaches_every_kind_of_job(jobs, release):
 
 @pytest.mark.parametrize("release", releases_at_hand())
 def test_the_release_accepts_our_jobs_and_builds_our_models(configure, tmp_path, release):
-    """One test, since each release takes longer to import than to judge either."""
     synthetic_corpus.write_corpus(tmp_path / FOLDER)
     recipes = [*default_jobs(release), *pinned_jobs(release), *planned_jobs(configure, release)]
     recipes += later_jobs(release)

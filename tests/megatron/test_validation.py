@@ -1,5 +1,6 @@
 """Our rules, flags and counts against Megatron's own code."""
 
+import functools
 import random
 from dataclasses import replace
 
@@ -70,21 +71,35 @@ JOBS = [
 ]
 
 
-def sampled(base, rng):
-    """From all that is legal, fitting or not. FSDP is drawn apart, as it has no pipelines."""
-    for count, pins in (
-        (6, {"recompute": ["none", "selective", "full"], "recompute_layers": ["all", 1, 3]}),
-        (2, {"vpp": 1}),
-        (2, {"zero": [2, 3]}),
-    ):
-        table = legal_layouts(base, **pins)
-        for row in rng.sample(range(len(table)), count):
-            yield modify_cfg(base, **table.values(row))
+# FSDP is drawn apart, as it has no pipelines.
+LAYOUT_KINDS = {
+    "any": {"recompute": ["none", "selective", "full"], "recompute_layers": ["all", 1, 3]},
+    "not interleaved": {"vpp": 1},
+    "fsdp": {"zero": [2, 3]},
+}
 
 
+@functools.cache
+def _layouts_of(number, kind):
+    return legal_layouts(JOBS[number], **LAYOUT_KINDS[kind])
+
+
+def drawn_layouts(number, kind, count, chance):
+    """Return one of JOBS in layouts that are drawn from all legal ones, fitting or not."""
+    table = _layouts_of(number, kind)
+    rows = chance.sample(range(len(table)), count)
+    return [modify_cfg(JOBS[number], **table.values(row)) for row in rows]
+
+
+@functools.cache
 def sample():
-    rng = random.Random(0)
-    return [recipe for base in JOBS for recipe in sampled(base, rng)]
+    chance, counts = random.Random(0), {"any": 5, "not interleaved": 1, "fsdp": 1}
+    return [
+        recipe
+        for number in range(len(JOBS))
+        for kind, count in counts.items()
+        for recipe in drawn_layouts(number, kind, count, chance)
+    ]
 
 
 def label(recipe):

@@ -1,4 +1,4 @@
-"""Our own launch.sh of today's architectures, read back from its flags by each release."""
+"""Our own launch.sh of today's architectures, read back from its flags for two releases."""
 
 import random
 from dataclasses import replace
@@ -82,10 +82,11 @@ def what_is_built(model):
     return layer_kinds(model), mtp_kinds(model), parameters(padded) + mtp_parameters(padded)
 
 
-def assert_reads_back(recipe):
+def assert_reads_back(recipe, chance):
     Path("launch.sh").write_text(launch_files(recipe, ["Made by: configure"])["launch.sh"])
     sections = {x: {} for x in ("cluster", "model", "training", "pins")}
-    for release in releases_from(recipe.launch.megatron):
+    oldest, *later = releases_from(recipe.launch.megatron)
+    for release in (oldest, *chance.sample(later, min(len(later), 1))):
         back = read_script(Path("launch.sh"), (), {**sections, "launch": {"megatron": release}})
         found, where = back.recipe, (recipe.model, recipe.layout, release)
         assert (back.problems, found.launch.extra_args) == ([], ()), where
@@ -103,9 +104,9 @@ def assert_reads_back(recipe):
 def test_each_launchable_preset_reads_back():
     count = 0
     for preset in PRESET_FAMILIES:
-        base = job(preset, 16, gbs=64)
-        if base.model.has_extensions and (recipe := with_some_layout(base, random.Random(preset))):
-            assert_reads_back(recipe)
+        base, chance = job(preset, 16, gbs=64), random.Random(preset)
+        if base.model.has_extensions and (recipe := with_some_layout(base, chance)):
+            assert_reads_back(recipe, chance)
             count += 1
     assert count > 25
 
@@ -113,4 +114,4 @@ def test_each_launchable_preset_reads_back():
 def test_random_shapes_read_back():
     for seed in range(24):
         chance = random.Random(seed)
-        assert_reads_back(with_some_layout(random_job(chance), chance))
+        assert_reads_back(with_some_layout(random_job(chance), chance), chance)

@@ -104,26 +104,21 @@ def no_advice(monkeypatch):
 
 def sampled_job(chance):
     preset = chance.choice(["llama3_8b", "mixtral_8x7b", "gpt3_7b", "bert_340m"])
-    base = small_job(preset, chance.choice([8, 16]), gpu=chance.choice(["h100", "a100", "b200"]))
-    flags = chance.sample(OF_THE_LAYOUT + OTHERS, chance.choice([0, 1, 1, 1, 2]))
-    return base, " ".join(flags)
+    return small_job(preset, chance.choice([8, 16]), gpu=chance.choice(["h100", "a100", "b200"]))
 
 
-@pytest.mark.parametrize(
-    ("seed", "count", "fewest"), [(3, 16, 3), pytest.param(0, 80, 20, marks=pytest.mark.slow)]
-)
-def test_a_recipe_and_its_launch_file_get_the_same_verdict(
-    configure, no_advice, seed, count, fewest
-):
-    chance, verdicts = random.Random(seed), []
-    for _ in range(count):
-        base, line = sampled_job(chance)
+@pytest.mark.slow
+def test_a_recipe_and_its_launch_file_get_the_same_verdict(configure, no_advice):
+    chance, verdicts, flags = random.Random(0), [], OF_THE_LAYOUT + OTHERS
+    pairs = [" ".join(chance.sample(flags, 2)) for _ in range(5)]
+    for line in ("", *flags, *pairs):
+        base = sampled_job(chance)
         layouts = legal_layouts(base, mbs=[1, 2], zero=[0, 1, 3])
         recipe = modify_cfg(base, **layouts.values(chance.randrange(len(layouts))))
         (of_recipe, of_script), files = statuses(configure, with_args(recipe, line))
         assert (of_recipe == "ok") == (of_script == "ok"), (line, files)
         verdicts.append(of_recipe)
-    assert min(verdicts.count("ok"), verdicts.count("failed")) > fewest
+    assert min(verdicts.count("ok"), verdicts.count("failed")) > len(verdicts) / 4
 
 
 @pytest.mark.slow
@@ -180,6 +175,7 @@ def test_the_python_api_gives_the_flags_reason():
     assert modify_cfg(base, ep=1) is None and modify_cfg(base, ep=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "cause", "fix"),
     [
@@ -202,6 +198,7 @@ def test_a_refusal_names_the_flag_and_its_fixes_plan(configure, flags, cause, fi
         assert configure("", *map("=".join, settings.items())).code == 0, words
 
 
+@pytest.mark.slow
 def test_export_and_tune_refuse_what_check_would(configure):
     configure("model=gpt3_126m engine=megatron-lm top=1 out=job")
     for verb in ("export", "tune"):
@@ -209,6 +206,7 @@ def test_export_and_tune_refuse_what_check_would(configure):
         assert code == 1 and "ep above 1" in err and not Path("other").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "meant"),
     [
@@ -233,6 +231,7 @@ def test_an_unknown_flag_is_passed_on_with_the_nearest_name(configure, no_advice
     assert configure("check", write_script(f"{GPT} {flag}")).code == 1
 
 
+@pytest.mark.slow
 def test_a_script_of_the_users_own_takes_any_name_and_any_words(configure, no_advice):
     line = "model=gpt3_126m top=1 out=job entrypoint=vision_server.py"
     code, out, _ = configure(line, "extra_args=-v --mine 3")
@@ -240,6 +239,7 @@ def test_a_script_of_the_users_own_takes_any_name_and_any_words(configure, no_ad
     assert configure("check job/launch.sh").code == 0
 
 
+@pytest.mark.slow
 def test_the_kernels_that_flags_choose_are_costed():
     base = small_job("gpt3_7b")
     fused, unfused = (
@@ -249,6 +249,7 @@ def test_the_kernels_that_flags_choose_are_costed():
     assert unfused.peak_memory_gib > fused.peak_memory_gib + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "holds"),
     [
@@ -285,6 +286,7 @@ def test_a_ramp_in_a_script_must_suit_the_interleaving(configure, no_advice):
     assert "mbs=2 x dp=2 x pp=4" in configure("check", write_script(f"{flags} 16 8 9000")).err
 
 
+@pytest.mark.slow
 def test_a_fix_never_asks_to_drop_what_a_script_carries(configure):
     script = write_script(f"{GPT} --manual-gc")
     err = configure(f"recipe={script} top=1", f"extra_args=--log-params-norm {EP_OVERLAP}").err
@@ -293,6 +295,7 @@ def test_a_fix_never_asks_to_drop_what_a_script_carries(configure):
     assert read_recipe(Path("job")).launch.extra_args == ("--manual-gc", "--log-params-norm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["megatron-core", "megatron-lm", "bridge"])
 @pytest.mark.parametrize("job_keys", ["model=bert_110m", "model=gpt3_126m precision=fp8"])
 def test_the_flags_in_json_come_with_their_environment(configure, engine, job_keys):
@@ -307,6 +310,7 @@ GRAPHS = "--cuda-graph-impl transformer_engine --cuda-graph-scope attn moe_route
 FEW = {"tp": 1, "pp": 1, "cp": 1, "ep": 4, "etp": 1, "mbs": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "line", "axis", "value"),
     [
@@ -328,6 +332,7 @@ def test_flags_that_choose_a_feature_pin_its_axis(engine, line, axis, value):
     assert not any("estimate ignores" in note for note in found.notes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "pin"),
     [
@@ -366,6 +371,7 @@ def test_a_stored_recipe_is_costed_with_the_features_in_its_extra_args():
     assert "--optimizer-cpu-offload" in warning and "the estimate ignores" in warning
 
 
+@pytest.mark.slow
 def test_a_history_goes_on_that_has_a_scripts_features_in_its_extra_args(configure):
     flags = f"{GPT} --cross-entropy-loss-fusion --manual-gc --fp8-format hybrid"
     script = write_script(flags, head="export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True")

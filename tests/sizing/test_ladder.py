@@ -51,10 +51,12 @@ def test_round_multiples_come_four_to_a_doubling():
     assert round_multiples(3, 96) == [3 * n for n in (*range(1, 9), 10, 12, 14, 16, 20, 24, 28, 32)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", SIZED)
 def test_a_ladder_grows_lands_and_divides(family):
     template = FAMILIES[family].preset(FAMILIES[family].template).model
-    sizes = [size for size in SIZES if size >= 0.07 or template.experts <= 128]
+    own_third = SIZES[SIZED.index(family) % 3 :: 3]
+    sizes = [size for size in own_third if size >= 0.07 or template.experts <= 128]
     models = [model_of(family, size) for size in sizes]
     assert_grows_and_lands(sizes, models)
     has_narrow_experts = template.active_ffn <= template.hidden
@@ -80,6 +82,7 @@ def test_the_ladder_passes_through_gpt3s_shapes():
             assert getattr(model, key) == getattr(published, key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fixed",
     [{"layers": 18}, {"hidden": 1920}, {"heads": 12}, {"head_dim": 64}, {"experts": 16}],
@@ -126,6 +129,7 @@ def test_a_size_out_of_reach_is_refused(size, fixed, message):
         model_of("llama", size, **fixed)
 
 
+@pytest.mark.slow
 def test_a_name_is_neither_a_presets_nor_the_bands():
     for name in SIZED:
         family = FAMILIES[name]

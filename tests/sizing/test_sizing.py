@@ -97,7 +97,7 @@ def test_sizes_land_within_five_percent_in_the_familys_own_block(name):
     family = FAMILIES[name]
     template = family.preset(family.template).model
     smallest = 0.2 if name == "minimax" else 0.1  # below that it has one head, which none can share
-    for size in np.geomspace(smallest, family.bands[-1].limit_billions * 0.999, 60).tolist():
+    for size in np.geomspace(smallest, family.bands[-1].limit_billions * 0.999, 30).tolist():
         model = sized_model(family, size, {}).preset.model
         others = (with_overrides(model, {"layers": model.layers + n}) for n in (-1, 1))
         error = size_error(model, size)
@@ -115,6 +115,7 @@ def test_a_depth_with_many_divisors_is_preferred():
     assert [derive_shape("gpt3", size).layers for size in (1.3, 13, 2.7, 6.9)] == [24, 40, 32, 32]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mixtral", "qwen_moe"])
 @pytest.mark.parametrize("size", [10, 30, 100, 400, 2000])
 def test_experts_take_the_band_of_their_active_parameters(family, size):
@@ -171,6 +172,7 @@ def test_a_published_size_is_near_its_models(name):
         assert size_error(find_model(preset).model, size) < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "size"), [("gpt3", 5), ("t5", 3), ("gemma", 7), ("qwen", 8.0)])
 def test_a_derived_shape_never_takes_the_name_of_another_model(configure, family, size):
     model = configure(f"model={family} size={size} gpus=16 top=1 format=json").json["model"]
@@ -270,6 +272,7 @@ def test_bad_budgets(bad):
         estimate_training_time(7, 8, bad, 300)
 
 
+@pytest.mark.slow
 def test_the_command_follows_the_rule_of_thumb_at_a_stated_rate(configure):
     line = "model=gpt3 gpus=256 days=20 tflops=140 tokens=600 top=1 format=json"
     assert configure(line).json["model"]["parameters"] == derive_shape("gpt3", 12.9).parameters

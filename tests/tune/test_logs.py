@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -15,6 +14,7 @@ from configurator.tune.log_numbers import samples_in
 from configurator.tune.logs import result_of, samples
 from configurator.tune.records import Metric
 from configurator.tune.trial_outcome import Ending
+from tests.support.warm_python import warm_python
 
 DONE, FAILED, STOPPED = Ending(0, False, 9), Ending(1, False, 9), Ending(None, True, 9)
 STEPS = "step_seconds=9\nstep_seconds=2\nstep_seconds=2\n"
@@ -222,7 +222,7 @@ def test_statuses(log, text, ending, status, cause):
 def test_under_torchrun_the_error_is_shown_and_not_the_report_after_it(log, tmp_path):
     script = tmp_path / "train.py"
     script.write_text("raise ValueError('30 layers, 4 stages')")
-    words = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    words = [warm_python(), "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
     words += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", script]
     printed = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT).stdout
     assert b"ChildFailedError" in printed

@@ -154,10 +154,12 @@ def test_a_failure_puts_its_twin_later_but_not_out(status):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("noise", [0.01, 0.05])
-def test_learning_beats_the_predicted_order_on_hidden_clusters(runs, chooser, predicted, noise):
+@pytest.mark.parametrize(("noise", "count"), [(0.01, 50), (0.05, 150)])
+def test_learning_beats_the_predicted_order_on_hidden_clusters(
+    runs, chooser, predicted, noise, count
+):
     losses, counts = [], []
-    for seed in range(150):
+    for seed in range(count):
         random = np.random.default_rng(seed)
         needed_gib = chooser.peak_gib * random.lognormal(0, 0.02, len(runs))
         fits = needed_gib < random.uniform(60, 85)

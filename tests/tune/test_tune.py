@@ -26,6 +26,7 @@ from configurator.tune.trial_folder import shortened
 from tests.support.jobs import recipe_for
 from tests.support.processes import ENV, are_gone, wait_until
 from tests.support.team import contents, edit
+from tests.support.warm_python import with_warm_path
 
 DATA = Path(__file__).parents[1] / "data"
 TUNE = [sys.executable, "-m", "configurator", "tune"]
@@ -109,7 +110,7 @@ REAL = "model=llama_tiny gpu=cpu gpus=2 trials=2 steps=4 checkpoints=kept out=jo
 
 @pytest.mark.slow
 def test_our_trainer_is_tuned_on_two_ranks(configure, monkeypatch):
-    monkeypatch.setenv("PATH", ENV["PATH"])
+    monkeypatch.setenv("PATH", with_warm_path(ENV)["PATH"])
     require_sound_real_tuning(configure, configure(f"tune {REAL} report=true").json)
     # The winner is a job like any other, and its figure stands until it becomes another job.
     assert configure("check job").code == 0
@@ -276,6 +277,7 @@ def test_the_history_of_another_job_is_refused_or_set_aside(configure):
     assert Path("job/history.1.csv").read_bytes() == before and len(calls()) == 2
 
 
+@pytest.mark.slow
 def test_a_stored_history_goes_on_and_keeps_the_users_own_columns(configure):
     Path("job").mkdir()
     shutil.copy(DATA / "history-format-1.csv", "job/history.csv")
@@ -349,6 +351,7 @@ def test_bad_settings_are_refused_before_anything_is_written(configure, settings
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_metrics_name_gives_its_direction():
     rates = ["tokens/s", "tokens/s/gpu", "samples/sec", "interval_samples_per_second", "speed"]
     costs = ["speed (ms/step)", "throughput s/it", "speed_sec_per_step", "batch_cost", "s/sample"]
