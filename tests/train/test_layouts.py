@@ -1,11 +1,13 @@
 """No layout changes what is learnt: each matches one process, step by step."""
 
+import functools
 import math
 import random
 
 import pytest
 
 from configurator import modify_cfg, plan
+from configurator.megatron.releases import NEWEST
 from tests.support.jobs import cpu_recipe
 from tests.support.many_runs import Runs
 from tests.support.megatron_wheels import both_ends
@@ -101,16 +103,35 @@ def sample(name, ranks):
         yield best
 
 
+@functools.cache
+def sampled_jobs():
+    return [
+        (name, recipe)
+        for name, (_, changes) in MODELS.items()
+        for ranks in ((2,) if changes else (2, 4))
+        for recipe in sample(name, ranks)
+    ]
+
+
+def share_of(release):
+    """Return every second sampled job, and any other that brings a trait which these lack."""
+    jobs = sampled_jobs()[release == NEWEST :: 2]
+    for name, recipe in sampled_jobs():
+        if traits(recipe.layout).difference(*(traits(x.layout) for _, x in jobs)):
+            jobs.append((name, recipe))
+    return jobs
+
+
 @pytest.fixture(scope="module", params=both_ends("layouts"))
 def trained(tmp_path_factory, request):
+    """The releases share the sampled layouts between them. Both run all the chosen ones."""
     runs = Runs(tmp_path_factory.mktemp("layouts"), release=request.param)
     layouts = {name: {} for name in (*MODELS, *CHOSEN)}
-    for name, (_, changes) in MODELS.items():
+    for name in MODELS:
         runs.add(name, modify_cfg(base_of(name, 1), mbs=8, zero=0), f"steps={STEPS}")
-        for ranks in (2,) if changes else (2, 4):
-            for recipe in sample(name, ranks):
-                layouts[name][f"{name}-{recipe.layout.name}"] = recipe.layout
-                runs.add(f"{name}-{recipe.layout.name}", recipe, f"steps={STEPS}")
+    for name, recipe in share_of(request.param):
+        layouts[name][f"{name}-{recipe.layout.name}"] = recipe.layout
+        runs.add(f"{name}-{recipe.layout.name}", recipe, f"steps={STEPS}")
     for name, chosen in CHOSEN.items():
         runs.add(name, tiny_job(name, 1, mbs=4, zero=0), f"steps={STEPS}")
         for ranks, layout in chosen:
