@@ -43,7 +43,13 @@ def _install_fixes(job_folder):
     feature_fixes.install(megatron_fixes, *map(importlib.import_module, sorted(names)))
 
 
+def _multiply_in_fp32(left, right, real_matmul=torch.matmul):
+    """Round only the result, as a GPU does. Most CPUs are many times slower in bf16."""
+    return real_matmul(left.float(), right.float()).to(left.dtype)
+
+
 def _do_without_gpu():
+    torch.matmul = torch.Tensor.matmul = _multiply_in_fp32
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("gloo", rank=0, world_size=1, store=store)
     # From `initialize`, since `setup` took the function before the job's fixes wrapped it.
