@@ -39,8 +39,9 @@ def withdrawn_features(recipe: Recipe, release: str) -> list[str]:
     """Return why another release refuses a layout that the recipe's own takes."""
     if not _has_features(recipe):
         return []
-    own = _broken_features(recipe)
-    return [x for x in _broken_features(on_release(recipe, release)) if x not in own]
+    broken = _broken_features(on_release(recipe, release))
+    own = _broken_features(recipe) if broken else []
+    return [x for x in broken if x not in own]
 
 
 def _has_features(recipe: Recipe) -> bool:
