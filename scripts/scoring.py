@@ -11,7 +11,7 @@ from configurator.cost.calibration import Calibration, shipped_calibration
 from configurator.measurements.calibrating import calibrate
 from configurator.measurements.prediction import Predictor
 from configurator.measurements.runs import Run
-from configurator.planning.distinct_rows import SAFETY_PRICE
+from configurator.planning.shown_layouts import SAFETY_PRICE
 
 CALIBRATION_RUNS = 5
 

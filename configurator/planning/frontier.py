@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from configurator.layouts.columns import Column, Layouts
-from configurator.planning.distinct_rows import (
+from configurator.planning.shown_layouts import (
     Choices,
     by_speed,
     safe_lower_bound,

@@ -9,11 +9,11 @@ from configurator.cost.calibration import Calibration
 from configurator.cost.estimate import Estimate, estimate
 from configurator.fields import Range
 from configurator.layouts.columns import AXES, Layouts
-from configurator.planning.distinct_rows import EVERY_LAYOUT, by_speed, winner
 from configurator.planning.frontier import Frontier
 from configurator.planning.launch_estimate import extra_args_problems, launched_job
 from configurator.planning.modify import rewritten
 from configurator.planning.search import Search
+from configurator.planning.shown_layouts import EVERY_LAYOUT, by_speed, winner
 from configurator.recipes.schema import Layout, Recipe
 from configurator.sizing.budget import SECONDS_PER_DAY
 from configurator.sizing.counts import step_seconds_at_peak

@@ -23,8 +23,8 @@ from configurator.layouts.space import (
     SAVING_AXES,
 )
 from configurator.planning.costing import BATCH_ROWS, COSTED_COLUMNS, Costing
-from configurator.planning.distinct_rows import rounded
 from configurator.planning.frontier import Refined, Stage
+from configurator.planning.shown_layouts import rounded
 from configurator.recipes.schema import RECOMPUTE_MODES
 
 # For each pp, how many rows are compared to choose the layer costs that split the pipeline:

@@ -20,10 +20,10 @@ from configurator.layouts.columns import AXES, FULL, NONE, Layouts
 from configurator.layouts.space import FINE_AXES, RECOMPUTE_AXES, Pins, Space
 from configurator.layouts.splits import Split
 from configurator.planning.costing import Costing
-from configurator.planning.distinct_rows import EVERY_LAYOUT, PARALLEL_AXES, Choices
 from configurator.planning.frontier import Frontier
 from configurator.planning.launch_estimate import launched_job, search_terms
 from configurator.planning.refining import Refining
+from configurator.planning.shown_layouts import EVERY_LAYOUT, PARALLEL_AXES, Choices
 from configurator.recipes.schema import Recipe
 
 FEW_CHOICES = 10  # with fewer ways to parallelize, micro-batches are choices too

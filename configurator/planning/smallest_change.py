@@ -13,9 +13,9 @@ import numpy as np
 
 from configurator.cost.calibration import Calibration
 from configurator.planning.check import judge_script
-from configurator.planning.distinct_rows import SAFETY_PRICE
 from configurator.planning.ranking import Candidate
 from configurator.planning.script_layouts import MOST_CHANGES, ScriptSearch
+from configurator.planning.shown_layouts import SAFETY_PRICE
 from configurator.review.flags import Edits
 from configurator.review.imported import Imported
 from configurator.review.proposals import (

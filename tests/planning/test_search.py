@@ -9,11 +9,11 @@ from configurator.cost.calibration import shipped_calibration
 from configurator.layouts.columns import AXES
 from configurator.layouts.pins import read_pins
 from configurator.layouts.space import FEATURE_AXES, SAVING_AXES
-from configurator.planning import distinct_rows
-from configurator.planning.distinct_rows import by_speed
+from configurator.planning import shown_layouts
 from configurator.planning.frontier import Frontier, Stage
 from configurator.planning.ranking import MOST_CHOICES, ranked, recipe_of
 from configurator.planning.search import Search
+from configurator.planning.shown_layouts import by_speed
 from configurator.recipes.schema import Layout
 from tests.support.jobs import estimate_of, recipe_for
 from tests.support.mixed_stacks import mixed_layers
@@ -67,14 +67,14 @@ def assert_bounded_equals_exhaustive(recipe, pins):
     everything = search_for(recipe, pins)
     fitting = everything.every_fitting()
     expected = by_speed(everything.choices.best_of_each(everything.choices.labelled(fitting)))
-    winner = rows_of(everything, expected)[distinct_rows.winner(expected)]
+    winner = rows_of(everything, expected)[shown_layouts.winner(expected)]
     for count in (1, 8):
         search = search_for(recipe, pins)
         # Small batches, so that each stage runs many times under a limit that keeps falling.
         stages = [Stage(stage.refine, 4) for stage in search._refining.stages(())]
         found = Frontier(search._refining.first, stages, search.choices).leaders(count)
         assert rows_of(search, found)[:count] == rows_of(everything, expected)[:count]
-        assert rows_of(search, found)[distinct_rows.winner(found)] == winner
+        assert rows_of(search, found)[shown_layouts.winner(found)] == winner
         assert count > 1 or search.considered < len(everything.space.sample(10**9)[0]) / 2
     assert search.fastest(1).seconds[0] == pytest.approx(fitting.seconds.min())
     assert search.lightest().peak_bytes[0] == pytest.approx(fitting.peak_bytes.min())
@@ -92,7 +92,7 @@ def assert_floors_hold(search, fitting):
         np.isin(fitting.activation_offload, search.space.values["activation_offload"])
     )
     for stage in search._refining.stages(AXES):
-        own = distinct_rows.Choices(sorted(axes & rows.columns.keys())).labelled
+        own = shown_layouts.Choices(sorted(axes & rows.columns.keys())).labelled
         if "recompute" in rows.columns and "split" in rows.columns:  # plain ones are done by now
             whole = whole.select(np.any([whole.columns[axis] for axis in SAVING_AXES], axis=0))
         partial, whole = own(rows), own(whole)
@@ -153,14 +153,14 @@ def test_candidates_are_distinct_fit_and_follow_the_winner_by_speed(recipe, pins
     winner, *rest = (round(candidate.step_seconds, 7) for candidate in candidates)
     assert rest == sorted(rest)
     if top <= MOST_CHOICES:
-        assert winner <= rest[0] * (1 + distinct_rows.SAFETY_PRICE) * (
-            1 + distinct_rows.SIMPLICITY_PRICE
+        assert winner <= rest[0] * (1 + shown_layouts.SAFETY_PRICE) * (
+            1 + shown_layouts.SIMPLICITY_PRICE
         )
     assert plan(recipe, top=1, **pins).best.name == candidates[0].name
 
 
 def parallelism(candidate):
-    return tuple(getattr(candidate.layout, axis) for axis in distinct_rows.PARALLEL_AXES)
+    return tuple(getattr(candidate.layout, axis) for axis in shown_layouts.PARALLEL_AXES)
 
 
 def test_ten_rows_are_ten_choices_and_a_long_list_has_their_variants():
