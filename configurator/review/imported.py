@@ -35,7 +35,7 @@ from configurator.review.layout_problems import in_flags, layout_problems
 from configurator.review.logged_flags import logged_flags
 from configurator.review.memory_flags import MemoryEffect, memory_effects, unknown_effect
 from configurator.review.model import architecture_of, model_values
-from configurator.review.other_tasks import unknown_layer_flags
+from configurator.review.other_tasks import other_tasks, unknown_layer_flags
 from configurator.review.script_release import assumed_release, moved_script
 from configurator.review.settings import defaults_of
 from configurator.review.start_rules import check_start, software_of
@@ -142,10 +142,9 @@ def _flags_of(script: Script, edits: Edits) -> tuple[Flags, dict[str, str]]:
         flags.notes.append(assumption)
     is_stock = _is_stock(launched)
     extra = script.stored.launch.extra_args if script.stored else ()
-    own_script = (
-        "" if is_stock or script.stored else text_of(launched.entry_point or "").strip("\"'")
-    )
-    refuse_unmodelled(flags, _telling_name(script), own_script)
+    own_script = "" if is_stock else text_of(launched.entry_point or "").strip("\"'")
+    tasks = {} if script.stored else other_tasks(flags, own_script)  # a recipe says what it trains
+    refuse_unmodelled(flags, _telling_name(script), tasks)
     flags.fix_spelling(is_stock=is_stock, extra={word.partition("=")[0] for word in extra})
     if "muon" in flags.peek("--optimizer") and any(x.startswith("--optimizer") for x in extra):
         _require_muon_key(flags, script)

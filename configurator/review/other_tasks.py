@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 from configurator.review.flags import Flags
 
+_MAX_NAME_LENGTH = 200
 # Words of a flag's name, or of the path of an entry script.
 _SIGNS = {
     "a vision model": (
@@ -24,8 +25,6 @@ _SIGNS = {
 }
 # Of those in Megatron's own parser, the ones that show another task. Its GPT script ignores them.
 _PARSED_SIGNS = re.compile(r"--(img-[hw]|patch-dim|vision-|dino-|grpo-|rl-|langrl-)")
-
-
 # Words in the flags by which forks shape a model, or take its shape from elsewhere.
 _OF_LAYERS = re.compile(
     r"[-_](experts?|heads?|dim|layers?|ffn|mlp|mamba|gdn|mtp|attention|attn|linear|hidden|window"
@@ -33,12 +32,12 @@ _OF_LAYERS = re.compile(
     r"|hf[-_](config|model)|model[-_](name|type|size|config))(?![a-z])"
 )
 _OF_EXECUTION = re.compile("overlap|fus(ed|ion)|log|offload|recompute|flash|dropout|init|-lr")
-_NAMES_A_MODEL = re.compile(r"--[\w-]*model[-_](name|type|family)")
+_NAMES_A_MODEL = re.compile(r"model[-_](name|type|family)$")
 _MEGATRONS_SPECS = ("local", "megatron.")
 
 
 def _task_of(name: str) -> str | None:
-    words = re.sub(r"[\W_]+", "-", name[:200].lower())
+    words = re.sub(r"[\W_]+", "-", name[:_MAX_NAME_LENGTH].lower())
     return next((x for x, sign in _SIGNS.items() if re.search(rf"\b({sign})\b", words)), None)
 
 
@@ -56,7 +55,7 @@ def other_tasks(flags: Flags, own_script: str) -> dict[str, str]:
         and values not in (("0",), ("false",), ("False",))
     ]
     tasks = {_task_of(flag): flag for flag in reversed(signs)}
-    for flag in filter(_NAMES_A_MODEL.fullmatch, signs):
+    for flag in filter(_NAMES_A_MODEL.search, signs):
         name = " ".join(flags.words(flag))
         tasks[_task_of(name)] = f"{flag} {name}"
     tasks.pop("inference", None)  # training jobs sample text, too
@@ -70,7 +69,7 @@ def other_tasks(flags: Flags, own_script: str) -> dict[str, str]:
 
 def unknown_layer_flags(flags: Flags) -> list[str]:
     """Return the undeclared flags that may give the model layers which we do not see."""
-    foreign = (flag for flag in flags.given if flag not in flags.known)
+    foreign = (x for x in flags.given if x not in flags.known and len(x) <= _MAX_NAME_LENGTH)
     found = [flag for flag in foreign if _OF_LAYERS.search(flag) and not _OF_EXECUTION.search(flag)]
     if "--spec" in flags and not flags.peek("--spec").startswith(_MEGATRONS_SPECS):
         found.append("--spec")

@@ -92,16 +92,16 @@ def _check_units(flags: Flags, gbs: int) -> None:
     lengths = [x for x in _IN_SAMPLES if x != _WSD or flags.peek("--lr-decay-style") == "WSD"]
     in_steps = [flag for flag in lengths if is_set(flag)]
     in_samples = [flag for flag in (*map(_IN_SAMPLES.__getitem__, lengths), RAMP) if is_set(flag)]
-    mend: dict[str, Any] = {}
+    fix: dict[str, Any] = {}
     for flag in in_steps:
         if flags.peek(flag).isdecimal() and not is_set(_IN_SAMPLES[flag]):
-            mend |= {flag: None, _IN_SAMPLES[flag]: (str(int(flags.peek(flag)) * gbs),)}
-    whole_mend: Edits | None = mend if len(mend) == 2 * len(in_steps) else None
+            fix |= {flag: None, _IN_SAMPLES[flag]: (str(int(flags.peek(flag)) * gbs),)}
+    whole_fix: Edits | None = fix if len(fix) == 2 * len(in_steps) else None
     flags.require(
         not (in_steps and in_samples),
         f"{', '.join(in_steps)} cannot go with {', '.join(in_samples)}: a run is counted "
         "either in steps or in samples",
-        whole_mend,
+        whole_fix,
     )
     fixed = [flag for flag in (_WARMUP, _IN_SAMPLES[_WARMUP]) if is_set(flag)]
     flags.require(

@@ -10,7 +10,6 @@ from configurator.review.attention import GATED_DELTA_VARIANTS, VARIANT
 from configurator.review.flags import Flags, Unmodelled
 from configurator.review.layer_lists import LAYERS_WITHOUT_ROPE
 from configurator.review.layout import AXIS_FLAGS
-from configurator.review.other_tasks import other_tasks
 
 _ZERO = (("0",), ("0.0",))
 _UNMODELLED_FLAGS = {
@@ -61,21 +60,21 @@ _HYBRID_LETTERS = {
 }
 
 
-def refuse_unmodelled(flags: Flags, script_name: str, own_script: str) -> None:
-    """Raise for the features that we cannot predict. `own_script` is empty for Megatron's."""
-    found = _of_every_release(flags, script_name, own_script) or _of_later_releases(flags)
+def refuse_unmodelled(flags: Flags, script_name: str, tasks: dict[str, str]) -> None:
+    """Raise for the features that we cannot predict, or else for the other `tasks` found."""
+    found = _of_every_release(flags, script_name, tasks) or _of_later_releases(flags)
     if found := found or _of_combinations(flags, script_name):
         raise Unmodelled.of(found)
 
 
-def _of_every_release(flags: Flags, script_name: str, own_script: str) -> dict[str, str]:
+def _of_every_release(flags: Flags, script_name: str, tasks: dict[str, str]) -> dict[str, str]:
     found = {
         what: flag
         for what, names in _UNMODELLED_FLAGS.items()
         for flag in names
         if flags.given.get(flag, ("0",)) not in _ZERO
     }
-    found = found or other_tasks(flags, own_script)
+    found = found or dict(tasks)
     if (position := flags.peek("--position-embedding-type")) not in (
         "",
         "rotary",

@@ -302,3 +302,9 @@ def test_fp8_over_weights_in_fp32_is_not_read_as_over_bf16():
 
 def test_no_change_gives_sft_a_larger_micro_batch():
     assert "mbs" in held_axes(imported(write_script(f"{GPT} --sft")), works=True)
+
+
+def test_a_recipes_extra_args_are_no_sign_of_another_task(configure):
+    line = "model=gpt3_tiny gpus=1 top=1 engine=megatron-lm out=job"
+    assert configure(line, "extra_args=--site-image latest").code == 0
+    assert configure("check job").code == 0
