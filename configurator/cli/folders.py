@@ -32,9 +32,8 @@ def job_folders(name: str) -> list[str]:
             break
         if is_job:
             found.append(str(Path(folder)))
-        if (
-            is_job and SUMMARY_NAME not in files
-        ) or TUNER_LOCK_NAME in files:  # a tuner's trials are no jobs
+        # A sweep's jobs may lie in the folder of a job. A tuner's trials are no jobs.
+        if (is_job and SUMMARY_NAME not in files) or TUNER_LOCK_NAME in files:
             subfolders.clear()
         subfolders[:] = sorted(x for x in subfolders if x[0] != "." and x != DEFAULT_PARENT.name)
     return found or [name]

@@ -16,14 +16,14 @@ from omegaconf import DictConfig, OmegaConf
 
 from configurator.cli.arguments import Arguments
 from configurator.cli.compose import Loader
-from configurator.cli.folders import DEFAULT_PARENT, claim_name, folder_name
+from configurator.cli.folders import DEFAULT_PARENT, SUMMARY_NAME, claim_name, folder_name
 from configurator.cli.interpolation import Scope
 from configurator.cli.job_settings import JobSettings, job_of
 from configurator.cli.output import Output
 from configurator.cli.overrides import quoted_text
 from configurator.cli.streams import complain
 from configurator.cli.sweep_keys import Overrides, SweepKeys, SweepSpace, sweep_space
-from configurator.cli.sweep_summary import SUMMARY_NAME, Outcome, summarize
+from configurator.cli.sweep_summary import Outcome, summarize
 from configurator.cli.verbs.plan import plan_and_write
 from configurator.engines.command import RECIPE_NAME
 from configurator.errors import ConfiguratorError, InputError, NoPlanError, shown

@@ -42,10 +42,11 @@ def _comment_in(line: str) -> str:
     if " #" not in line:
         return ""
     try:
-        tokens = [x for x in yaml.scan(line) if x.end_mark.index > x.start_mark.index]
+        marks = [(token.start_mark, token.end_mark) for token in yaml.scan(line)]
     except yaml.YAMLError:  # part of a value that spans lines
         return ""
-    return line[tokens[-1].end_mark.index :].rstrip()
+    ends = [end.index for start, end in marks if start and end and end.index > start.index]
+    return line[ends[-1] :].rstrip()
 
 
 def _is_comment(line: str) -> bool:
