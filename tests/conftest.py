@@ -1,9 +1,11 @@
+import ctypes
 import gc
 import json
 import os
 import signal
 from typing import NamedTuple
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -32,6 +34,25 @@ def pytest_collection_modifyitems(items):
         scopes = {x[-1].scope for x in item._fixtureinfo.name2fixturedefs.values()}
         if "module" in scopes and not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+
+
+class _Memory:
+    """Gives back what tests have freed. A worker can otherwise grow to 5 GB."""
+
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
+    settled_bytes = 0
+
+    @classmethod
+    def release(cls):
+        if psutil.Process().memory_info().rss > cls.settled_bytes + 2**29:
+            gc.collect()
+            if cls.trim:
+                cls.trim(0)
+            cls.settled_bytes = psutil.Process().memory_info().rss
+
+
+def pytest_runtest_logfinish():
+    _Memory.release()
 
 
 class Result(NamedTuple):
