@@ -40,9 +40,9 @@ def judge(recipe: Recipe, calibration: Calibration) -> Verdict:
     if problems := reasons_against(recipe):
         return Verdict(problems, None)
     candidate = replace(candidate_of(launched_recipe(recipe), calibration), recipe=recipe)
-    if recipe_fit(candidate).verdict != MAY_FIT:
-        problems = memory_problems(candidate.peak_memory_gib, recipe.cluster)
-        problems = problems or extra_args_problems(recipe, calibration)
+    too_large = memory_problems(candidate.peak_memory_gib, recipe.cluster)
+    if not (too_large and recipe_fit(candidate).verdict == MAY_FIT):
+        problems = too_large or extra_args_problems(recipe, calibration)
     # It keeps its candidate, since a run that resumes has no need of its first weights.
     return Verdict([*init_refusals(recipe), *data_refusals(recipe), *problems], candidate)
 

@@ -1,5 +1,6 @@
 """A job as it will start, with the user's flags and weights. Their readers are imported lazily."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -80,11 +81,12 @@ def room_text(cluster: Cluster) -> str:
     return f"on a GPU of {cluster.gpu.memory_gib:.1f}"
 
 
-def memory_problems(peak_gib: float, cluster: Cluster) -> list[str]:
+def memory_problems(peak_gib: float, cluster: Cluster, *, is_narrow: bool = False) -> list[str]:
     if peak_gib <= cluster.rank_memory_gib:
         return []
+    subject = "it probably" if is_narrow else "it"
     return [
-        f"it does not fit in memory: it needs {peak_gib:.1f} GiB {room_text(cluster)}, "
+        f"{subject} does not fit in memory: it needs {peak_gib:.1f} GiB {room_text(cluster)}, "
         f"{peak_gib - cluster.rank_memory_gib:.1f} GiB too much"
     ]
 
@@ -125,17 +127,21 @@ def start_warnings(recipe: Recipe) -> list[str]:
     return warnings
 
 
+def _refusals(check: Callable[[Recipe], object], recipe: Recipe) -> list[str]:
+    try:
+        check(recipe)
+    except InputError as error:
+        return [str(error).removesuffix(".")]
+    return []
+
+
 def init_refusals(recipe: Recipe) -> list[str]:
     """Return what the job would refuse about `init`, as far as this machine can tell."""
     if not recipe.training.init:
         return []
     from configurator.planning.initial_weights import require_loadable
 
-    try:
-        require_loadable(recipe)
-    except InputError as error:
-        return [str(error).removesuffix(".")]
-    return []
+    return _refusals(require_loadable, recipe)
 
 
 def data_refusals(recipe: Recipe) -> list[str]:
@@ -144,11 +150,7 @@ def data_refusals(recipe: Recipe) -> list[str]:
         return []
     from configurator.chats.checks import check_chat_data
 
-    try:
-        check_chat_data(recipe)
-    except InputError as error:
-        return [str(error).removesuffix(".")]
-    return []
+    return _refusals(check_chat_data, recipe)
 
 
 def reasons_against(recipe: Recipe) -> list[str]:

@@ -1,6 +1,5 @@
 """`check` gives no verdict on a job that it may have misread, and no firm one beyond its model."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,7 @@ from configurator.planning.fit import fit_of
 from configurator.review.flags import Unmodelled
 from configurator.review.memory_flags import EFFECTS
 from configurator.review.proposals import held_axes
-from tests.support.launch_scripts import GPT, PP, imported, write_script
+from tests.support.launch_scripts import GPT, PP, checked, imported, write_script
 
 pytestmark = pytest.mark.usefixtures("configure")
 
@@ -23,11 +22,6 @@ NO_TOKENIZER = GPT.partition(" --tokenizer-type")[0]
 RECOMPUTED_IN = "--recompute-granularity full --recompute-method uniform --recompute-num-layers"
 MANY_ACTIVATIONS = f"{GPT} --micro-batch-size 32"
 MUCH_STATE = f"{GPT} --hidden-size 8192"
-
-
-def checked(configure, *words):
-    code, out, _ = configure("check format=json", *words)
-    return code, json.loads(out)["files"][0]
 
 
 def candidate_of(job):

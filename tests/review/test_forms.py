@@ -19,7 +19,7 @@ from configurator.review.imported import Script, import_job
 from configurator.review.proposals import speed_ups_for
 from configurator.review.source import read_launched
 from configurator.sizing.counts import parameters
-from tests.support.launch_scripts import GPT
+from tests.support.launch_scripts import GPT, checked
 
 pytestmark = pytest.mark.usefixtures("configure")
 
@@ -51,11 +51,6 @@ def imported(file, **given):
     launched = read_launched(Path(file), given)
     cluster = cluster_with({"gpus": 8})
     return import_job(Script("job", launched, cluster, release=launched.release))
-
-
-def checked(configure, *words):
-    code, out, _ = configure("check format=json", *map(str, words))
-    return code, json.loads(out)["files"][0]
 
 
 @pytest.mark.parametrize(

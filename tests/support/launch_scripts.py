@@ -1,5 +1,6 @@
 """Small Megatron-LM jobs as someone else would write them."""
 
+import json
 from pathlib import Path
 
 from configurator.cli.arguments import ConfigPlaces, parse_arguments
@@ -22,6 +23,12 @@ def write_script(flags, gpus=8, entry="gpt", head="", name="pretrain.sh"):
         f"pretrain_{entry}.py {flags}\n"
     )
     return name
+
+
+def checked(configure, *words):
+    """Return the exit code of `configure check`, and its result for the one file."""
+    code, out, _ = configure("check format=json", *words)
+    return code, json.loads(out)["files"][0]
 
 
 def imported(file, *keys):

@@ -9,6 +9,7 @@ from configurator.errors import InputError, listed, shown
 from configurator.launchers.shell import quoted
 from configurator.planning.check import judge_script
 from configurator.planning.fit import MAY_FIT, MAY_NOT_FIT, TOO_LARGE, Fit, fit_of, fit_text
+from configurator.planning.launch_estimate import memory_problems
 from configurator.planning.ranking import Candidate
 from configurator.planning.smallest_change import Change, smallest_change
 from configurator.report.plan_data import estimate_data, hardware_notes, layout_data
@@ -164,7 +165,8 @@ def check_script(
     if fit and fit.verdict == MAY_FIT:
         problems = job.problems
     elif candidate and _misses_narrowly(candidate):
-        problems[-1] = problems[-1].replace("does not fit", "probably does not fit")
+        peak_gib, cluster = candidate.peak_memory_gib, job.recipe.cluster
+        problems = [*job.problems, *memory_problems(peak_gib, cluster, is_narrow=True)]
     status = "failed" if problems else "ok"
     if fit and fit.needs_unknown_flags and not problems:
         status, problems = "unreadable", [_CANNOT_TELL]
