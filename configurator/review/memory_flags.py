@@ -1,6 +1,6 @@
 """The flags that change memory in ways that the estimate leaves out, and in which direction.
 
-Read from the help and the source of each release. A flag counts only where the recipe has no field
+Picked from each release's flags, and not measured. A flag counts only where the recipe has no field
 for its value. Flags whose effect lies within the allocator's allowance, such as the size of
 gradient buckets or fused RoPE, are not listed.
 """
